@@ -1,0 +1,35 @@
+#pragma once
+
+#include <cstdint>
+
+#include "latentia/tensor.hpp"
+
+namespace latentia {
+
+enum class CacheFormat : std::uint8_t { native, fp8, fp8_block };
+
+/// Which values of the rotary part form a pair: (2i, 2i + 1) or (i, i + rope_dim / 2).
+enum class RotaryStyle : std::uint8_t { none, interleaved, half_split };
+
+/// One attention layer's sizes on one rank, and the limits of a step.
+struct Config {
+  int heads = 0;             ///< Required.
+  double softmax_scale = 0;  ///< Required: a default would be silently wrong.
+  int latent_dim = 512;
+  int rope_dim = 64;
+  int nope_dim = 128;
+  int value_dim = 128;
+  DType dtype = DType::bfloat16;
+  CacheFormat cache_format = CacheFormat::native;
+  int page_size = 64;
+  int max_batch = 256;       ///< Requests in a step.
+  int max_tokens = 8192;     ///< Query tokens in a step.
+  int max_context = 163840;  ///< Keys in a request.
+  bool batch_invariant = false;
+  /// For tests: cut every request's keys into this many parts in decode. 0 lets the planner choose.
+  int force_splits = 0;
+
+  friend bool operator==(const Config&, const Config&) = default;
+};
+
+}  // namespace latentia

@@ -1,0 +1,106 @@
+// Small device functions that kernels for every GPU share.
+#pragma once
+
+#include <cuda_bf16.h>
+#include <cuda_fp16.h>
+
+#include <cstdint>
+#include <limits>
+#include <type_traits>
+
+#include "backends/fault.hpp"
+
+namespace latentia::detail::gpu {
+
+constexpr int kWarpThreads = 32;
+constexpr unsigned kAllLanes = 0xffffffffU;
+constexpr float kInfinity = std::numeric_limits<float>::infinity();
+constexpr float kLog2OfE = 1.4426950408889634F;
+constexpr float kLogOf2 = 0.6931471805599453F;
+
+template <class Integer>
+__host__ __device__ constexpr Integer ceil_div(Integer value, Integer divisor) {
+  return (value + divisor - 1) / divisor;
+}
+
+__device__ inline void report(FaultWord* fault, FaultKind kind, int index, int value) {
+  atomicMax(fault, Fault{kind, index, value}.pack());
+}
+
+__device__ inline float fast_exp2(float exponent) {
+  float power;
+  asm("ex2.approx.ftz.f32 %0, %1;" : "=f"(power) : "f"(exponent));
+  return power;
+}
+
+// Two 16-bit values in a register, `low` at the lower address.
+template <class Element>
+__device__ inline std::uint32_t pack_pair(float low, float high) {
+  std::uint32_t pair;
+  if constexpr (std::is_same_v<Element, __nv_bfloat16>) {
+    asm("cvt.rn.bf16x2.f32 %0, %1, %2;" : "=r"(pair) : "f"(high), "f"(low));
+  } else {
+    asm("cvt.rn.f16x2.f32 %0, %1, %2;" : "=r"(pair) : "f"(high), "f"(low));
+  }
+  return pair;
+}
+
+template <class Element>
+__device__ inline float2 unpack_pair(std::uint32_t pair) {
+  if constexpr (std::is_same_v<Element, __nv_bfloat16>) {
+    return {__uint_as_float(pair << 16), __uint_as_float(pair & 0xffff0000U)};
+  } else {
+    return __half22float2(reinterpret_cast<const __half2&>(pair));
+  }
+}
+
+__device__ inline std::uint32_t shared_address(const void* pointer) {
+  return static_cast<std::uint32_t>(__cvta_generic_to_shared(pointer));
+}
+
+// Copies 16 bytes in the background; writes zeros, and reads nothing, unless `valid`.
+__device__ inline void copy_async(std::uint32_t destination, const void* source, bool valid) {
+  asm volatile("cp.async.cg.shared.global.L2::128B [%0], [%1], 16, %2;" ::"r"(destination),
+               "l"(source), "r"(valid ? 16 : 0)
+               : "memory");
+}
+
+// Four 8x8 matrices. Lane l gives the address of row l % 8 of matrix l / 8.
+template <bool kTranspose = false>
+__device__ inline void load_matrices(std::uint32_t (&pairs)[4], std::uint32_t row) {
+  if constexpr (kTranspose) {
+    asm volatile("ldmatrix.sync.aligned.m8n8.x4.trans.shared.b16 {%0, %1, %2, %3}, [%4];"
+                 : "=r"(pairs[0]), "=r"(pairs[1]), "=r"(pairs[2]), "=r"(pairs[3])
+                 : "r"(row)
+                 : "memory");
+  } else {
+    asm volatile("ldmatrix.sync.aligned.m8n8.x4.shared.b16 {%0, %1, %2, %3}, [%4];"
+                 : "=r"(pairs[0]), "=r"(pairs[1]), "=r"(pairs[2]), "=r"(pairs[3])
+                 : "r"(row)
+                 : "memory");
+  }
+}
+
+// A barrier among some of a block's warps. Id 0 is __syncthreads().
+__device__ inline void sync_threads(int id, int threads) {
+  asm volatile("bar.sync %0, %1;" ::"r"(id), "r"(threads) : "memory");
+}
+
+__device__ inline void arrive_threads(int id, int threads) {
+  asm volatile("bar.arrive %0, %1;" ::"r"(id), "r"(threads) : "memory");
+}
+
+// Returns once the stream's previous kernel has finished and its writes can be seen.
+__device__ inline void wait_for_previous_kernel() {
+#if __CUDA_ARCH__ >= 900
+  asm volatile("griddepcontrol.wait;" ::: "memory");
+#endif
+}
+
+__device__ inline void let_next_kernel_start() {
+#if __CUDA_ARCH__ >= 900
+  asm volatile("griddepcontrol.launch_dependents;" ::: "memory");
+#endif
+}
+
+}  // namespace latentia::detail::gpu
