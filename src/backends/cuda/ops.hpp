@@ -1,0 +1,10 @@
+#pragma once
+
+#include "backends/device_ops.hpp"
+
+namespace latentia::detail {
+
+// Safe to call with no GPU or driver: `info` then throws, with the cause.
+const DeviceOps& cuda_ops();
+
+}  // namespace latentia::detail
