@@ -1,6 +1,7 @@
 #pragma once
 
 #include <cstdint>
+#include <string_view>
 
 #include "latentia/tensor.hpp"
 
@@ -31,5 +32,14 @@ struct Config {
 
   friend bool operator==(const Config&, const Config&) = default;
 };
+
+/// Throws Error for a field that no device could accept.
+void validate(const Config& config);
+
+/// The bytes that one token takes in one layer's cache.
+std::int64_t cache_row_bytes(const Config& config);
+
+std::string_view name_of(CacheFormat format);
+std::string_view name_of(RotaryStyle style);
 
 }  // namespace latentia

@@ -2,6 +2,9 @@
 
 #include <array>
 #include <cstdint>
+#include <initializer_list>
+#include <string>
+#include <string_view>
 
 namespace latentia {
 
@@ -46,5 +49,13 @@ struct TensorView {
   std::array<std::int64_t, kMaxRank> shape{};
   std::array<std::int64_t, kMaxRank> strides{};
 };
+
+/// A view of row-major memory without gaps.
+TensorView dense_view(void* data, DType dtype, Device device,
+                      std::initializer_list<std::int64_t> shape);
+
+/// As PyTorch spells them: "bfloat16", "cuda:0".
+std::string_view name_of(DType dtype);
+std::string name_of(Device device);
 
 }  // namespace latentia

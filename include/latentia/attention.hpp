@@ -1,0 +1,129 @@
+// Multi-head Latent Attention over a paged cache. Shapes use T query tokens, S keys, H heads and
+// B requests.
+#pragma once
+
+#include <cstddef>
+#include <cstdint>
+#include <memory>
+#include <optional>
+#include <string>
+#include <string_view>
+#include <vector>
+
+#include "latentia/config.hpp"
+#include "latentia/dispatch.hpp"
+#include "latentia/error.hpp"
+#include "latentia/tensor.hpp"
+
+namespace latentia {
+
+namespace detail {
+struct Registry;
+}
+
+/// A view together with the memory behind it, which copies share.
+struct Tensor : TensorView {
+  std::shared_ptr<void> memory;
+};
+
+/// Where attention's results go.
+struct Output {
+  TensorView out;  ///< [T, H, width]
+  TensorView lse;  ///< [T, H] float32 with any strides; natural logarithm.
+};
+
+struct PlanOptions {
+  int max_q_len = 1;  ///< A hint for choosing a kernel: a wrong one costs speed only.
+  bool causal = true;
+};
+
+/// What `fused_append` does to its inputs before it stores them.
+struct NormAndRotary {
+  TensorView q_rope;               ///< [T, H, rope_dim]
+  TensorView positions;            ///< [T] int32 or int64
+  TensorView norm_weight;          ///< [latent_dim]
+  TensorView inverse_frequencies;  ///< [rope_dim / 2] float32; unread for RotaryStyle::none.
+  float norm_epsilon = 1e-6F;
+  float rotary_scale = 1;  ///< Multiplies the sines and cosines.
+  RotaryStyle rotary_style = RotaryStyle::interleaved;
+};
+
+/// Enough for every step within the limits of `config`, whichever kernels are chosen.
+std::size_t workspace_bytes(const Config& config, Device device);
+
+/// Serves one stream at a time. Once built, only `new_cache`, `check` and `self_check` allocate or
+/// synchronise, so every other call can be captured in a CUDA graph.
+class Attention {
+ public:
+  /// `workspace` is the caller's uint8 memory, which must outlive this; without it one is
+  /// allocated.
+  Attention(const Config& config, Device device, const Dispatch& dispatch = {},
+            const std::optional<TensorView>& workspace = {});
+  /// The same with other kernels than the library's own. `registry` must outlive this.
+  Attention(const detail::Registry& registry, const Config& config, Device device,
+            const Dispatch& dispatch = {}, const std::optional<TensorView>& workspace = {});
+  Attention(Attention&& other) noexcept;
+  Attention& operator=(Attention&& other) noexcept;
+  ~Attention();
+
+  [[nodiscard]] const Config& config() const;
+  [[nodiscard]] Device device() const;
+
+  /// A zeroed [pages, page_size, latent_dim + rope_dim]. The caller's own memory works as well.
+  [[nodiscard]] Tensor new_cache(std::int64_t pages) const;
+
+  /// Stores latent [T, latent_dim] and rope [T, rope_dim] at slots [T] (int32 or int64), where
+  /// slot = page * page_size + offset. Negative slots are skipped.
+  void append(const TensorView& cache, const TensorView& latent, const TensorView& rope,
+              const TensorView& slots, Stream stream = nullptr);
+
+  /// RMS-normalises `latent` and rotates `rope` and `steps.q_rope`, all in place, then appends.
+  void fused_append(const TensorView& cache, const TensorView& latent, const TensorView& rope,
+                    const TensorView& slots, const NormAndRotary& steps, Stream stream = nullptr);
+
+  /// Fills rows kv_indptr[b] to kv_indptr[b + 1] of latent [S, latent_dim] and rope [S, rope_dim]
+  /// with request b's keys from starts[b] on. Rows that get no key are zeroed.
+  void gather(const TensorView& cache, const TensorView& block_table, const TensorView& starts,
+              const TensorView& kv_indptr, const TensorView& latent, const TensorView& rope,
+              Stream stream = nullptr);
+
+  /// Once per step, for all layers. q_indptr [B + 1], kv_lens [B] and block_table [B, W] are int32
+  /// on the device, and must live until the next plan. Lengths include the new tokens.
+  void plan(const TensorView& q_indptr, const TensorView& kv_lens, const TensorView& block_table,
+            const PlanOptions& options = {}, Stream stream = nullptr);
+
+  /// The absorbed form: [T, H, latent_dim] and [T, H, rope_dim] give [T, H, latent_dim].
+  void decode(const TensorView& q_latent, const TensorView& q_rope, const TensorView& cache,
+              const Output& output, Stream stream = nullptr);
+
+  /// The expanded form: q [T, H, nope_dim + rope_dim], k_nope [S, H, nope_dim], k_rope
+  /// [S, rope_dim] and v [S, H, value_dim] give [T, H, value_dim]. It needs no plan.
+  void prefill(const TensorView& q, const TensorView& k_nope, const TensorView& k_rope,
+               const TensorView& v, const TensorView& q_indptr, const TensorView& kv_indptr,
+               const Output& output, bool causal = true, Stream stream = nullptr);
+
+  /// Synchronises, and throws if a kernel has met bad metadata since the last check.
+  void check();
+
+  /// Compares the kernels with the reference at this config's sizes. Those that fail are barred,
+  /// and the next take over. It discards the plan, so call it before capturing graphs.
+  std::vector<KernelCheck> self_check();
+
+  /// The kernel for the current plan; before any, for one request of one token.
+  [[nodiscard]] std::string_view decode_kernel() const;
+  /// Empty if none serves this config.
+  [[nodiscard]] std::string_view prefill_kernel() const;
+  /// Which kernels run for the current plan, and why not the others.
+  [[nodiscard]] std::string explain() const;
+
+ private:
+  class State;
+  std::unique_ptr<State> state_;
+};
+
+/// Joins attention over two disjoint sets of keys. A side whose LSE is infinite is ignored,
+/// whatever its output holds. `merged` may be either side's own tensors.
+void merge(const Output& a, const Output& b, const Output& merged, Stream stream = nullptr,
+           std::string_view backend = "auto");
+
+}  // namespace latentia

@@ -1,0 +1,27 @@
+// Between Python's objects and the library's types. Failures are Errors that name the argument.
+#pragma once
+
+#include <nanobind/nanobind.h>
+
+#include "latentia/config.hpp"
+#include "latentia/tensor.hpp"
+
+namespace latentia::python {
+
+namespace nb = nanobind;
+
+// Borrows a torch.Tensor's memory. It neither synchronises nor minds requires_grad.
+TensorView view_of(nb::handle tensor, const char* name);
+// PyTorch's current stream.
+Stream current_stream(Device device);
+
+Config config_from(nb::handle config);  // A latentia.Config.
+Device device_from(nb::handle device);  // A torch.device, from latentia._device.resolve_device.
+DType dtype_from(nb::handle dtype);     // A torch.dtype.
+CacheFormat cache_format_from(nb::handle name);
+RotaryStyle rotary_style_from(nb::handle name);
+
+nb::object to_python(const Config& config);
+nb::object to_python(DType dtype);
+
+}  // namespace latentia::python

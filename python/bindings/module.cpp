@@ -1,0 +1,19 @@
+#include <nanobind/nanobind.h>
+
+#include "convert.hpp"
+#include "latentia/error.hpp"
+
+namespace latentia::python {
+
+void bind_attention(nb::module_& module);
+
+}  // namespace latentia::python
+
+NB_MODULE(_core, module) {  // NOLINT(performance-unnecessary-value-param)
+  using namespace latentia::python;
+  const nb::exception<latentia::Error> error(module, "Error", PyExc_ValueError);
+  error.attr("__module__") = "latentia";
+  error.attr("__doc__") = "Bad input. The message names the argument and what is valid.";
+
+  bind_attention(module);
+}

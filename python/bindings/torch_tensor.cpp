@@ -1,0 +1,119 @@
+// Reads torch tensors through DLPack, so that nothing links to libtorch.
+#include <nanobind/ndarray.h>
+
+#include <algorithm>
+#include <optional>
+
+#include "convert.hpp"
+#include "core/message.hpp"
+
+namespace latentia::python {
+namespace {
+
+using detail::fail;
+using DlTensor = nb::dlpack::dltensor;
+
+// DLPack's DLPackExchangeAPI, major version 1. nanobind does not declare it.
+struct ExchangeApi {
+  std::uint32_t major_version;
+  std::uint32_t minor_version;
+  void* previous_api;
+  void* allocate;
+  void* export_managed;
+  void* import_managed;
+  int (*borrow)(void* object, DlTensor* tensor);
+};
+
+// The references are never dropped, since the interpreter may be gone when statics are destroyed.
+struct Torch {
+  nb::handle tensor_class;
+  nb::handle to_dlpack;
+  nb::handle raw_stream;
+  int (*borrow)(void*, DlTensor*) = nullptr;  // Older releases have only the slower to_dlpack.
+};
+
+Torch find_torch() {
+  const nb::module_ module = nb::module_::import_("torch");
+  const nb::object native = module.attr("_C");
+  Torch found{nb::getattr(module, "Tensor").release(), nb::getattr(native, "_to_dlpack").release(),
+              nb::getattr(native, "_cuda_getCurrentRawStream", nb::none()).release()};
+  const nb::object api = nb::getattr(found.tensor_class, "__dlpack_c_exchange_api__", nb::none());
+  if (nb::isinstance<nb::capsule>(api)) {
+    const auto* table =
+        static_cast<const ExchangeApi*>(nb::borrow<nb::capsule>(api).data("dlpack_exchange_api"));
+    if (table->major_version == 1) found.borrow = table->borrow;
+  }
+  return found;
+}
+
+const Torch& torch() {
+  static const Torch found = find_torch();
+  return found;
+}
+
+std::optional<DType> dtype_of(nb::dlpack::dtype dtype) {
+  constexpr nb::dlpack::dtype kBfloat16{std::uint8_t(nb::dlpack::dtype_code::Bfloat), 16, 1};
+  constexpr nb::dlpack::dtype kFloat16{std::uint8_t(nb::dlpack::dtype_code::Float), 16, 1};
+  if (dtype == kBfloat16) return DType::bfloat16;
+  if (dtype == kFloat16) return DType::float16;
+  if (dtype == nb::dtype<float>()) return DType::float32;
+  if (dtype == nb::dtype<std::int32_t>()) return DType::int32;
+  if (dtype == nb::dtype<std::int64_t>()) return DType::int64;
+  if (dtype == nb::dtype<std::uint8_t>()) return DType::uint8;
+  return std::nullopt;
+}
+
+TensorView view_of(const DlTensor& source, nb::handle tensor, const char* name) {
+  const std::optional<DType> dtype = dtype_of(source.dtype);
+  if (!dtype) {
+    fail(name, " has dtype ", nb::str(nb::getattr(tensor, "dtype")).c_str(),
+         "; values must be bfloat16, float16 or float32, and indices int32");
+  }
+  Device device;
+  if (source.device.device_type == nb::device::cuda::value) {
+    device = {DeviceType::cuda, source.device.device_id};
+  } else if (source.device.device_type != nb::device::cpu::value &&
+             source.device.device_type != nb::device::cuda_host::value) {
+    fail(name, " is on ", nb::str(nb::getattr(tensor, "device")).c_str(),
+         "; it must be on cpu or cuda");
+  }
+  if (source.ndim > TensorView::kMaxRank) {
+    fail(name, " has ", source.ndim, " axes; no argument has more than 3");
+  }
+  TensorView view{static_cast<std::byte*>(source.data) + source.byte_offset, *dtype, device,
+                  source.ndim};
+  std::copy_n(source.shape, source.ndim, view.shape.begin());
+  std::copy_n(source.strides, source.ndim, view.strides.begin());
+  return view;
+}
+
+}  // namespace
+
+TensorView view_of(nb::handle tensor, const char* name) {
+  const Torch& api = torch();
+  // NOLINTNEXTLINE(*-reinterpret-cast)
+  if (PyObject_TypeCheck(tensor.ptr(), reinterpret_cast<PyTypeObject*>(api.tensor_class.ptr())) ==
+      0) {
+    fail(name, " is a ", nb::inst_name(tensor).c_str(), "; it must be a torch.Tensor");
+  }
+  try {
+    if (api.borrow == nullptr) {
+      const auto capsule = nb::borrow<nb::capsule>(api.to_dlpack(tensor));
+      return view_of(*static_cast<const DlTensor*>(capsule.data("dltensor")), tensor, name);
+    }
+    DlTensor source;
+    if (api.borrow(tensor.ptr(), &source) != 0) throw nb::python_error();
+    return view_of(source, tensor, name);
+  } catch (const nb::python_error& error) {
+    const std::string cause = nb::str(error.value()).c_str();
+    fail(name,
+         " must be a plain strided tensor on cpu or cuda: ", cause.substr(0, cause.find('\n')));
+  }
+}
+
+Stream current_stream(Device device) {
+  if (device.type == DeviceType::cpu) return nullptr;
+  return PyLong_AsVoidPtr(torch().raw_stream(device.index).ptr());
+}
+
+}  // namespace latentia::python

@@ -1,0 +1,1 @@
+latentia_sources(core config.cpp tensor.cpp)

@@ -1,0 +1,16 @@
+find_package(GTest)
+if(NOT GTest_FOUND)
+  add_test(NAME googletest_is_not_installed COMMAND ${CMAKE_COMMAND} -E false)
+  set_tests_properties(googletest_is_not_installed PROPERTIES SKIP_RETURN_CODE 1)
+  message(WARNING "GoogleTest is missing, so the C++ tests are skipped. Install libgtest-dev.")
+  return()
+endif()
+
+file(GLOB tests CONFIGURE_DEPENDS *_test.cpp)
+foreach(source IN LISTS tests)
+  cmake_path(GET source STEM name)
+  add_executable(${name} ${source})
+  target_link_libraries(${name} PRIVATE latentia latentia_internal GTest::gtest_main)
+  target_compile_options(${name} PRIVATE -O0) # Most of a test's time is its compilation.
+  add_test(NAME ${name} COMMAND ${name})
+endforeach()
