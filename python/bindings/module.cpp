@@ -6,6 +6,7 @@
 namespace latentia::python {
 
 void bind_attention(nb::module_& module);
+void bind_model(nb::module_& module);
 
 }  // namespace latentia::python
 
@@ -16,4 +17,5 @@ NB_MODULE(_core, module) {  // NOLINT(performance-unnecessary-value-param)
   error.attr("__doc__") = "Bad input. The message names the argument and what is valid.";
 
   bind_attention(module);
+  bind_model(module);
 }

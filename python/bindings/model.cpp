@@ -1,0 +1,94 @@
+#include "model.hpp"
+
+#include <nanobind/stl/string.h>
+#include <nanobind/stl/string_view.h>
+#include <nanobind/stl/vector.h>
+
+#include <algorithm>
+#include <array>
+#include <utility>
+
+#include "core/message.hpp"
+
+namespace latentia::python {
+namespace {
+
+constexpr std::array<std::pair<const char*, int Model::*>, 14> kIntegerFields{{
+    {"layers", &Model::layers},
+    {"total_layers", &Model::total_layers},
+    {"draft_layers", &Model::draft_layers},
+    {"heads", &Model::heads},
+    {"latent_dim", &Model::latent_dim},
+    {"rope_dim", &Model::rope_dim},
+    {"nope_dim", &Model::nope_dim},
+    {"value_dim", &Model::value_dim},
+    {"max_context", &Model::max_context},
+    {"hidden_size", &Model::hidden_size},
+    {"original_context", &Model::original_context},
+    {"indexer_layers", &Model::indexer_layers},
+    {"indexer_dim", &Model::indexer_dim},
+    {"indexer_top_k", &Model::indexer_top_k},
+}};
+
+// In the order of LayerKind.
+constexpr std::array<std::string_view, 3> kLayerKinds{"other", "mla", "mla_with_indexer"};
+
+nb::dict fields_of(const Model& model) {
+  nb::dict fields;
+  for (const auto& [name, member] : kIntegerFields) fields[name] = model.*member;
+  nb::list kinds;
+  for (const LayerKind kind : model.layer_kinds) kinds.append(kLayerKinds.at(std::size_t(kind)));
+  fields["layer_kinds"] = nb::tuple(kinds);
+  fields["name"] = model.name;
+  fields["softmax_scale"] = model.softmax_scale;
+  fields["dtype"] = to_python(model.dtype);
+  fields["q_lora_rank"] = model.q_lora_rank > 0 ? nb::cast(model.q_lora_rank) : nb::none();
+  fields["norm_epsilon"] = model.norm_epsilon;
+  fields["attention_bias"] = model.attention_bias;
+  fields["rotary_style"] = name_of(model.rotary_style);
+  fields["rope_type"] = model.rope_type;
+  fields["rope_theta"] = model.rope_theta;
+  fields["rope_factor"] = model.rope_factor;
+  fields["inverse_frequencies"] = nb::tuple(nb::cast(model.inverse_frequencies));
+  fields["rotary_scale"] = model.rotary_scale;
+  fields["layer_refusal"] =
+      model.layer_refusal.empty() ? nb::none() : nb::cast(model.layer_refusal);
+  return fields;
+}
+
+}  // namespace
+
+Model model_from(nb::handle model) {
+  if (!nb::isinstance(model, nb::module_::import_("latentia._model").attr("Model"))) {
+    detail::fail("model is a ", nb::inst_name(model).c_str(), "; it must be a latentia.Model");
+  }
+  Model result;
+  for (const auto& [name, member] : kIntegerFields) {
+    result.*member = nb::cast<int>(model.attr(name));
+  }
+  for (const nb::handle kind : model.attr("layer_kinds")) {
+    const auto* found = std::ranges::find(kLayerKinds, nb::cast<std::string_view>(kind));
+    if (found == kLayerKinds.end()) detail::fail("layer_kinds holds ", nb::repr(kind).c_str());
+    result.layer_kinds.push_back(static_cast<LayerKind>(found - kLayerKinds.begin()));
+  }
+  result.softmax_scale = nb::cast<double>(model.attr("softmax_scale"));
+  result.dtype = dtype_from(model.attr("dtype"));
+  return result;
+}
+
+void bind_model(nb::module_& module) {
+  module.def("model_from_json",
+             [](std::string_view text) { return fields_of(Model::from_json(text)); });
+  module.def("model_from_config", [](const nb::bytes& source) {
+    return fields_of(Model::from_config({source.c_str(), source.size()}));
+  });
+  module.def("model_presets", &Model::presets);
+  module.def("model_config", [](nb::handle model, int tensor_parallel) {
+    return to_python(model_from(model).config(tensor_parallel));
+  });
+  module.def("model_cache_bytes_per_token", [](nb::handle model, nb::handle format) {
+    return model_from(model).cache_bytes_per_token(cache_format_from(format));
+  });
+}
+
+}  // namespace latentia::python

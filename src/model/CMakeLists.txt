@@ -1,0 +1,1 @@
+latentia_sources(model model.cpp read_config.cpp)

@@ -1,0 +1,165 @@
+import dataclasses
+import importlib
+import json
+import pickle
+
+import pytest
+import torch
+
+import latentia as lt
+
+PLAIN = {
+    "model_type": "deepseek_v3",
+    "hidden_size": 64,
+    "num_hidden_layers": 8,
+    "num_attention_heads": 4,
+    "kv_lora_rank": 512,
+    "qk_nope_head_dim": 128,
+    "qk_rope_head_dim": 64,
+    "v_head_dim": 128,
+}
+
+
+def read(**changes):
+    return lt.Model.from_config(PLAIN | changes)
+
+
+@pytest.mark.parametrize(
+    ("name", "heads", "layers", "scale", "bytes_per_token"),
+    [
+        ("DeepSeek-V3", 128, 61, 0.135234, 70272),
+        ("deepseek-v3.2", 128, 61, 0.135234, 70272),
+        ("deepseek-v2-lite", 16, 27, 0.114721, 31104),
+        ("kimi-k2.5", 64, 61, 0.144680, 70272),
+        ("kimi-k3", 96, 24, 192**-0.5, 27648),
+        ("glm-5", 64, 78, 1 / 16, 89856),
+        ("glm-4.7-flash", 20, 47, 1 / 16, 54144),
+        ("mistral-small-4", 32, 36, 0.194969, 23040),
+    ],
+)
+def test_presets(name, heads, layers, scale, bytes_per_token):
+    model = lt.Model.from_config(name)
+    assert name.lower() in lt.Model.presets()
+    assert (model.heads, model.layers) == (heads, layers)
+    assert model.softmax_scale == pytest.approx(scale, abs=1e-6)
+    assert model.cache_bytes_per_token() == bytes_per_token
+
+
+def test_tensor_parallelism_divides_heads_and_keywords_override():
+    model = lt.Model.from_config("deepseek-v3")
+    config = model.config(tensor_parallel=8, page_size=32)
+    assert config == lt.Config(heads=16, softmax_scale=model.softmax_scale, page_size=32)
+    assert model.cache_bytes_per_token("fp8") == 61 * 576
+    assert model.cache_bytes_per_token(cache_format="fp8_block") == 61 * 656
+    with pytest.raises(lt.Error, match="tensor_parallel is 3; it must divide the model's 128"):
+        model.config(tensor_parallel=3)
+
+
+def test_every_kind_of_source_gives_the_same_model(tmp_path):
+    path = tmp_path / "config.json"
+    path.write_text(json.dumps(PLAIN, indent=1), encoding="utf-8-sig", newline="\r\n")
+    misleading = PLAIN | {"head_dim": 7, "num_key_value_heads": 1, "rms_norm_eps": 0.5}
+    for source in (path, str(path), tmp_path, {"text_config": PLAIN}, misleading):
+        assert lt.Model.from_config(source) == read()
+    assert pickle.loads(pickle.dumps(read())) == read()
+    assert read(torch_dtype=torch.float16).config().dtype == torch.float16
+
+
+def test_both_spellings_of_yarn_agree():
+    yarn = {"factor": 40, "mscale_all_dim": 1.0, "original_max_position_embeddings": 4096}
+    old = read(rope_theta=500, rope_scaling=yarn | {"type": "yarn"})
+    new = read(rope_parameters=yarn | {"rope_type": "yarn", "rope_theta": 500})
+    assert old == new
+    assert old.softmax_scale == pytest.approx(0.135234, abs=1e-6)
+
+
+def test_hybrid_draft_and_indexer_layers_are_counted_apart():
+    numbered = read(linear_attn_config={"full_attn_layers": [4, 8]}, num_nextn_predict_layers=1)
+    typed = read(layer_types=(["linear_attention"] * 3 + ["full_attention"]) * 2)
+    assert (numbered.layers, numbered.total_layers, numbered.draft_layers) == (2, 8, 1)
+    assert dataclasses.replace(numbered, draft_layers=0) == typed
+    assert read(index_head_dim=128).indexer_layers == 8
+    assert read(index_head_dim=128, indexer_types=["full", "shared"] * 4).indexer_layers == 4
+    assert read(index_head_dim=128, index_topk_pattern="FSSSFSSS").indexer_layers == 2
+
+
+@pytest.mark.parametrize(
+    ("changes", "message"),
+    [
+        ({"kv_lora_rank": None, "model_type": "llama"}, "no kv_lora_rank, so llama does not"),
+        ({"model_type": "deepseek_v4"}, "DeepSeek-V4 is not supported"),
+        ({"v_head_dim": None}, "v_head_dim is missing"),
+        ({"num_attention_heads": "4"}, 'num_attention_heads is "4"; it must be a whole number'),
+        ({"num_hidden_layers": 10**30}, "num_hidden_layers is 1e"),
+        ({"qk_rope_head_dim": 63}, "qk_rope_head_dim is 63; it must be even"),
+        ({"rope_scaling": {"type": "yarn", "factor": 0}}, "rope_scaling.factor is 0"),
+        ({"layer_types": ["full_attention"]}, "an entry for each of 8 layers"),
+        ({"layer_types": ["linear_attention"] * 8}, "none of the config's layers"),
+        ({"linear_attn_config": {"full_attn_layers": [0]}}, "counted from 1"),
+    ],
+)
+def test_bad_fields_are_refused_with_the_cause(changes, message):
+    with pytest.raises(lt.Error, match=message):
+        read(**changes)
+
+
+def test_bad_sources_are_refused_with_the_cause(tmp_path):
+    (tmp_path / "damaged.json").write_bytes(b'{\n"a": "\xff"}')
+    for source, message in [
+        (tmp_path / "damaged.json", "damaged.json: the config is not valid JSON.*line 2"),
+        (tmp_path, "cannot read .*config.json"),
+        ("deepseek-v9", "not a file, a folder or a preset .*deepseek-v3"),
+        (7, "source is a int"),
+    ]:
+        with pytest.raises(lt.Error, match=message):
+            lt.Model.from_config(source)
+
+
+def test_what_only_a_layer_needs_is_not_refused_here():
+    assert read().layer_refusal is None
+    assert "output gate" in read(mla_use_output_gate=True).layer_refusal
+    assert "dynamic" in read(rope_scaling={"type": "dynamic", "factor": 2}).layer_refusal
+    assert read(mla_use_nope=True).rotary_style == "none"
+    assert read(model_type="minicpm3").rotary_style == "half_split"
+
+
+STRETCHED = {"factor": 8.0, "original_max_position_embeddings": 512}
+LONGROPE = {key: [1 + i / 4 for i in range(16)] for key in ("short_factor", "long_factor")}
+
+
+@pytest.mark.parametrize(
+    ("family", "prefix", "rope"),
+    [
+        ("deepseek_v3", "DeepseekV3", None),
+        ("deepseek_v3", "DeepseekV3", {"rope_type": "linear", "factor": 4.0}),
+        ("deepseek_v3", "DeepseekV3", STRETCHED | {"rope_type": "yarn", "truncate": False}),
+        (
+            "deepseek_v2",
+            "DeepseekV2",
+            STRETCHED | {"rope_type": "yarn", "mscale": 1.0, "mscale_all_dim": 0.707},
+        ),
+        ("glm4_moe_lite", "Glm4MoeLite", None),
+        ("mistral4", "Mistral4", None),
+        (
+            "minicpm3",
+            "MiniCPM3",
+            STRETCHED
+            | {"rope_type": "longrope", "short_factor": DIVISORS, "long_factor": DIVISORS},
+        ),
+    ],
+)
+def test_agrees_with_transformers(family, prefix, rope):
+    pytest.importorskip("transformers")
+    module = importlib.import_module(f"transformers.models.{family}.modeling_{family}")
+    changes = {"rope_parameters": dict(rope), "max_position_embeddings": 4096} if rope else {}
+    config = getattr(module, f"{prefix}Config")(**changes)
+    rotary = getattr(module, f"{prefix}RotaryEmbedding")(config)
+    with torch.device("meta"):
+        attention = getattr(module, f"{prefix}Attention")(config, 0)
+
+    model = lt.Model.from_config(config)
+    assert model.inverse_frequencies == pytest.approx(rotary.inv_freq.tolist(), rel=2e-6)
+    assert model.rotary_scale == pytest.approx(rotary.attention_scaling)
+    assert model.softmax_scale == pytest.approx(attention.scaling)
+    assert model.norm_epsilon == attention.kv_a_layernorm.variance_epsilon
+    assert model.heads * model.value_dim == attention.o_proj.in_features
