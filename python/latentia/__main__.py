@@ -1,0 +1,5 @@
+import sys
+
+from latentia._cli import main
+
+sys.exit(main())

@@ -1,0 +1,81 @@
+"""Options and output that several sub-commands share."""
+
+import argparse
+import json
+from collections.abc import Mapping
+
+import torch
+from rich.console import Console
+
+from latentia._device import resolve_device
+from latentia._model import Model
+
+_LARGEST_INT = 2**31 - 1
+
+
+def stdout() -> Console:
+    """Without markup, so that a user's file name stays text."""
+    return Console(markup=False, highlight=False, emoji=False)
+
+
+def stderr() -> Console:
+    return Console(stderr=True, markup=False, highlight=False, emoji=False)
+
+
+def print_json(document: Mapping[str, object]) -> None:
+    print(json.dumps(document, indent=2, allow_nan=False))
+
+
+def _bounded_int(text: str, least: int) -> int:
+    if not text.isdecimal() or not least <= int(text) <= _LARGEST_INT:
+        raise argparse.ArgumentTypeError(
+            f"{text!r} is not a whole number from {least} to {_LARGEST_INT}"
+        )
+    return int(text)
+
+
+def positive_int(text: str) -> int:
+    return _bounded_int(text, 1)
+
+
+def non_negative_int(text: str) -> int:
+    return _bounded_int(text, 0)
+
+
+def model_help() -> str:
+    return f"a config.json, its folder, or one of {', '.join(Model.presets())}"
+
+
+def add_tensor_parallel_argument(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument(
+        "--tensor-parallel",
+        type=positive_int,
+        default=1,
+        metavar="N",
+        help="take one of N ranks' heads (default: 1)",
+    )
+
+
+def add_model_arguments(parser: argparse.ArgumentParser, default: str = "deepseek-v2-lite") -> None:
+    parser.add_argument(
+        "--model",
+        default=default,
+        metavar="CONFIG_OR_PRESET",
+        help=f"{model_help()} (default: {default})",
+    )
+    add_tensor_parallel_argument(parser)
+
+
+def add_device_argument(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("--device", help="cpu, cuda or cuda:N (default: a GPU if there is one)")
+
+
+def pick_device(name: str | None) -> torch.device:
+    return resolve_device(name or ("cuda" if torch.cuda.is_available() else "cpu"))
+
+
+def format_bytes(count: float) -> str:
+    for unit, size in (("TiB", 2**40), ("GiB", 2**30), ("MiB", 2**20), ("KiB", 2**10)):
+        if abs(count) >= size:
+            return f"{count / size:,.2f} {unit}"
+    return f"{count:,.0f} B"
