@@ -1,0 +1,1 @@
+latentia_sources(memory page_pool.cpp sizing.cpp)
