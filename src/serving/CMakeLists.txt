@@ -1,0 +1,1 @@
+latentia_sources(serving scheduler.cpp step_buffer.cpp trace.cpp workload.cpp)

@@ -1,0 +1,57 @@
+// All that a step sends to the device, in one int32 buffer, so that one copy carries it.
+#pragma once
+
+#include <cstdint>
+#include <span>
+#include <vector>
+
+#include "latentia/config.hpp"
+
+namespace latentia::detail {
+
+// Where each array starts. The block table is last, so a copy can stop after the rows in use.
+struct StepLayout {
+  explicit StepLayout(const Config& limits);
+
+  Config config;
+  std::int64_t table_width;
+  std::int64_t q_indptr = 0;
+  std::int64_t kv_lens;
+  std::int64_t token_ids;
+  std::int64_t positions;
+  std::int64_t slots;
+  std::int64_t block_table;
+  std::int64_t size;
+};
+
+// What the host keeps of a step.
+struct StepShape {
+  std::vector<int> q_lens;
+  std::vector<int> kv_lens;
+  int tokens = 0;
+  int max_q_len = 0;
+  // False if the block table was not written, because the last step's still holds.
+  bool new_table = true;
+};
+
+class StepWriter {
+ public:
+  // Until requests are added the buffer holds only padding: no queries, no keys, slots of -1.
+  StepWriter(const StepLayout& layout, std::span<std::int32_t> buffer, int pool_pages,
+             bool new_table = true);
+
+  // Adds a request that has `cached` tokens in `pages` and brings `count` more. Returns the place
+  // for their ids. Throws Error if it passes a limit.
+  std::span<std::int32_t> add(std::span<const std::int32_t> pages, int cached, int count);
+
+  [[nodiscard]] const StepShape& shape() const { return shape_; }
+  StepShape finish();
+
+ private:
+  const StepLayout* layout_;
+  std::span<std::int32_t> buffer_;
+  int pool_pages_;
+  StepShape shape_;
+};
+
+}  // namespace latentia::detail
