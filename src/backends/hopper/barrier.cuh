@@ -40,7 +40,9 @@ class Barrier {
     constexpr long long kPatienceCycles = 2'000'000'000;
     const long long start = clock64();
     while (!has_ended(parity)) {
-      if (clock64() - start > kPatienceCycles) __trap();
+      // A store to null ends the kernel. With a trap, ptxas would not use the raised register
+      // limit.
+      if (clock64() - start > kPatienceCycles) asm volatile("st.global.u32 [%0], 0;" ::"l"(0LL));
     }
 #else
     while (!has_ended(parity)) {
