@@ -94,4 +94,30 @@ __device__ inline void load_box(std::uint32_t destination, const CUtensorMap& ma
       : "memory");
 }
 
+// Where a box of a four-axis map begins, from the dense axis outwards. Any may be negative.
+struct BoxCorner {
+  int column, row, middle, outer;
+};
+
+__device__ inline void load_box(std::uint32_t destination, const CUtensorMap& map, BoxCorner corner,
+                                Barrier& barrier) {
+  asm volatile(
+      "cp.async.bulk.tensor.4d.shared::cluster.global.mbarrier::complete_tx::bytes"
+      " [%0], [%1, {%2, %3, %4, %5}], [%6];" ::"r"(destination),
+      "l"(&map), "r"(corner.column), "r"(corner.row), "r"(corner.middle), "r"(corner.outer),
+      "r"(barrier.address())
+      : "memory");
+}
+
+// The same, into each block of the cluster whose bit is set in `blocks`, and to its own barrier.
+__device__ inline void multicast_box(std::uint32_t destination, const CUtensorMap& map,
+                                     BoxCorner corner, Barrier& barrier, std::uint16_t blocks) {
+  asm volatile(
+      "cp.async.bulk.tensor.4d.shared::cluster.global.mbarrier::complete_tx::bytes"
+      ".multicast::cluster [%0], [%1, {%2, %3, %4, %5}], [%6], %7;" ::"r"(destination),
+      "l"(&map), "r"(corner.column), "r"(corner.row), "r"(corner.middle), "r"(corner.outer),
+      "r"(barrier.address()), "h"(blocks)
+      : "memory");
+}
+
 }  // namespace latentia::detail::hopper
