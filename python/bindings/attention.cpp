@@ -1,11 +1,149 @@
+#include "latentia/attention.hpp"
+
+#include <nanobind/stl/string.h>
+#include <nanobind/stl/string_view.h>
+
 #include "convert.hpp"
+#include "core/arguments.hpp"
 
 namespace latentia::python {
+namespace {
+
+using namespace nb::literals;
+
+// Calls `work(stream)`. Only CPU work lets go of the interpreter: a launch is too short to gain.
+template <class Work>
+void run(Device device, const Work& work) {
+  if (device.type == DeviceType::cuda) return work(current_stream(device));
+  const nb::gil_scoped_release release;
+  work(nullptr);
+}
+
+Attention build(nb::handle config, nb::handle device, const Dispatch& dispatch,
+                nb::handle workspace) {
+  return {config_from(config), device_from(device), dispatch, view_of(workspace, "workspace")};
+}
+
+void append(Attention& self, nb::handle cache, nb::handle latent, nb::handle rope,
+            nb::handle slots) {
+  const std::array views{view_of(cache, "cache"), view_of(latent, "latent"), view_of(rope, "rope"),
+                         view_of(slots, "slots")};
+  run(self.device(),
+      [&](Stream stream) { self.append(views[0], views[1], views[2], views[3], stream); });
+}
+
+void fused_append(Attention& self, nb::handle cache, nb::handle latent, nb::handle rope,
+                  nb::handle slots, nb::handle q_rope, nb::handle positions, nb::handle norm_weight,
+                  nb::handle inverse_frequencies, float norm_epsilon, float rotary_scale,
+                  nb::handle rotary_style) {
+  const std::array views{view_of(cache, "cache"), view_of(latent, "latent"), view_of(rope, "rope"),
+                         view_of(slots, "slots")};
+  NormAndRotary steps{.q_rope = view_of(q_rope, "q_rope"),
+                      .positions = view_of(positions, "positions"),
+                      .norm_weight = view_of(norm_weight, "norm_weight"),
+                      .norm_epsilon = norm_epsilon,
+                      .rotary_scale = rotary_scale,
+                      .rotary_style = rotary_style_from(rotary_style)};
+  if (steps.rotary_style != RotaryStyle::none) {
+    steps.inverse_frequencies = view_of(inverse_frequencies, "inverse_frequencies");
+  }
+  run(self.device(), [&](Stream stream) {
+    self.fused_append(views[0], views[1], views[2], views[3], steps, stream);
+  });
+}
+
+void gather(Attention& self, nb::handle cache, nb::handle block_table, nb::handle starts,
+            nb::handle kv_indptr, nb::handle latent, nb::handle rope) {
+  const std::array views{view_of(cache, "cache"),   view_of(block_table, "block_table"),
+                         view_of(starts, "starts"), view_of(kv_indptr, "kv_indptr"),
+                         view_of(latent, "latent"), view_of(rope, "rope")};
+  run(self.device(), [&](Stream stream) {
+    self.gather(views[0], views[1], views[2], views[3], views[4], views[5], stream);
+  });
+}
+
+void plan(Attention& self, nb::handle q_indptr, nb::handle kv_lens, nb::handle block_table,
+          nb::handle max_q_len, bool causal) {
+  const std::array views{view_of(q_indptr, "q_indptr"), view_of(kv_lens, "kv_lens"),
+                         view_of(block_table, "block_table")};
+  const PlanOptions options{integer_from(max_q_len, "max_q_len"), causal};
+  run(self.device(),
+      [&](Stream stream) { self.plan(views[0], views[1], views[2], options, stream); });
+}
+
+void decode(Attention& self, nb::handle q_latent, nb::handle q_rope, nb::handle cache,
+            nb::handle out, nb::handle lse) {
+  const std::array views{view_of(q_latent, "q_latent"), view_of(q_rope, "q_rope"),
+                         view_of(cache, "cache")};
+  const Output output{view_of(out, "out"), view_of(lse, "lse")};
+  run(self.device(),
+      [&](Stream stream) { self.decode(views[0], views[1], views[2], output, stream); });
+}
+
+void prefill(Attention& self, nb::handle q, nb::handle k_nope, nb::handle k_rope, nb::handle v,
+             nb::handle q_indptr, nb::handle kv_indptr, nb::handle out, nb::handle lse,
+             bool causal) {
+  const std::array views{
+      view_of(q, "q"), view_of(k_nope, "k_nope"),     view_of(k_rope, "k_rope"),
+      view_of(v, "v"), view_of(q_indptr, "q_indptr"), view_of(kv_indptr, "kv_indptr")};
+  const Output output{view_of(out, "out"), view_of(lse, "lse")};
+  run(self.device(), [&](Stream stream) {
+    self.prefill(views[0], views[1], views[2], views[3], views[4], views[5], output, causal,
+                 stream);
+  });
+}
+
+void merge_sides(nb::handle out_a, nb::handle lse_a, nb::handle out_b, nb::handle lse_b,
+                 nb::handle out, nb::handle lse, std::string_view backend) {
+  const Output a{view_of(out_a, "out_a"), view_of(lse_a, "lse_a")};
+  const Output b{view_of(out_b, "out_b"), view_of(lse_b, "lse_b")};
+  const Output merged{view_of(out, "out"), view_of(lse, "lse")};
+  run(a.out.device, [&](Stream stream) { merge(a, b, merged, stream, backend); });
+}
+
+// Makes None reach the function, whose error then names the argument.
+template <std::size_t... Indices, class Scope, class Function>
+void define(Scope& scope, const char* name, Function function, std::index_sequence<Indices...>) {
+  scope.def(name, function, (static_cast<void>(Indices), nb::arg().none())...);
+}
+
+template <class... Parameters>
+void define_method(nb::class_<Attention>& type, const char* name,
+                   void (*method)(Attention&, Parameters...)) {
+  define(type, name, method, std::index_sequence_for<Parameters...>());
+}
+
+}  // namespace
 
 void bind_attention(nb::module_& module) {
   module.def("validate", [](nb::handle config) { validate(config_from(config)); });
   module.def("cache_row_bytes",
              [](nb::handle config) { return cache_row_bytes(config_from(config)); });
+  module.def("workspace_bytes", [](nb::handle config, nb::handle device) {
+    return workspace_bytes(config_from(config), device_from(device));
+  });
+  module.def("require_pages", [](nb::handle pages, nb::handle config) {
+    detail::require_pages(integer_from(pages, "pages"), config_from(config));
+  });
+  // For sizing outputs. A tensor of the wrong rank is refused later, with its shape.
+  module.def(
+      "leading_size",
+      [](nb::handle tensor, const char* name) { return view_of(tensor, name).shape[0]; },
+      "tensor"_a.none(), "name"_a);
+  define(module, "merge", merge_sides, std::make_index_sequence<7>());
+
+  nb::class_<Attention> type(module, "Attention");
+  type.def(nb::new_(&build))
+      .def("check", &Attention::check, nb::call_guard<nb::gil_scoped_release>())
+      .def("explain", &Attention::explain)
+      .def_prop_ro("decode_kernel", &Attention::decode_kernel)
+      .def_prop_ro("prefill_kernel", &Attention::prefill_kernel);
+  define_method(type, "append", append);
+  define_method(type, "fused_append", fused_append);
+  define_method(type, "gather", gather);
+  define_method(type, "plan", plan);
+  define_method(type, "decode", decode);
+  define_method(type, "prefill", prefill);
 }
 
 }  // namespace latentia::python

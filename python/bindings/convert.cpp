@@ -27,8 +27,7 @@ constexpr std::array<std::pair<const char*, int Config::*>, 10> kIntegerFields{{
 }};
 
 template <class Value>
-Value field_of(nb::handle config, const char* name, const char* valid) {
-  const nb::object field = config.attr(name);
+Value scalar_from(nb::handle field, const char* name, const char* valid) {
   Value value{};
   if (nb::isinstance<nb::bool_>(field) != std::is_same_v<Value, bool> ||
       !nb::try_cast(field, value)) {
@@ -55,16 +54,22 @@ nb::object config_class() { return nb::module_::import_("latentia._config").attr
 
 }  // namespace
 
+int integer_from(nb::handle value, const char* name) {
+  return scalar_from<int>(value, name, "a 32-bit integer");
+}
+
 Config config_from(nb::handle config) {
   if (!nb::isinstance(config, config_class())) {
     fail("config is a ", nb::inst_name(config).c_str(), "; it must be a latentia.Config");
   }
   Config result;
   for (const auto& [name, member] : kIntegerFields) {
-    result.*member = field_of<int>(config, name, "a 32-bit integer");
+    result.*member = integer_from(config.attr(name), name);
   }
-  result.softmax_scale = field_of<double>(config, "softmax_scale", "a number");
-  result.batch_invariant = field_of<bool>(config, "batch_invariant", "True or False");
+  result.softmax_scale =
+      scalar_from<double>(config.attr("softmax_scale"), "softmax_scale", "a number");
+  result.batch_invariant =
+      scalar_from<bool>(config.attr("batch_invariant"), "batch_invariant", "True or False");
   result.dtype = dtype_from(config.attr("dtype"));
   result.cache_format = cache_format_from(config.attr("cache_format"));
   return result;

@@ -15,6 +15,7 @@ TensorView view_of(nb::handle tensor, const char* name);
 // PyTorch's current stream.
 Stream current_stream(Device device);
 
+int integer_from(nb::handle value, const char* name);
 Config config_from(nb::handle config);  // A latentia.Config.
 Device device_from(nb::handle device);  // A torch.device, from latentia._device.resolve_device.
 DType dtype_from(nb::handle dtype);     // A torch.dtype.

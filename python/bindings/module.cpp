@@ -5,6 +5,7 @@
 
 namespace latentia::python {
 
+void bind_dispatch(nb::module_& module);
 void bind_attention(nb::module_& module);
 void bind_model(nb::module_& module);
 
@@ -16,6 +17,7 @@ NB_MODULE(_core, module) {  // NOLINT(performance-unnecessary-value-param)
   error.attr("__module__") = "latentia";
   error.attr("__doc__") = "Bad input. The message names the argument and what is valid.";
 
+  bind_dispatch(module);
   bind_attention(module);
   bind_model(module);
 }

@@ -26,7 +26,7 @@ class Config:
     """Keys in a request."""
     batch_invariant: bool = False
     force_splits: int = 0
-    """For tests: cut every request's keys into this many parts in decode. 0 lets the plan choose."""
+    """For tests: decode cuts each request's keys into this many parts. 0 lets the plan choose."""
 
     def __post_init__(self) -> None:
         _core.validate(self)

@@ -1,5 +1,8 @@
 from typing import Any
 
+import torch
+from torch import Tensor
+
 from latentia._config import Config
 from latentia._model import Model
 
@@ -7,6 +10,91 @@ class Error(ValueError): ...
 
 def validate(config: Config, /) -> None: ...
 def cache_row_bytes(config: Config, /) -> int: ...
+def workspace_bytes(config: Config, device: torch.device, /) -> int: ...
+def require_pages(pages: int, config: Config, /) -> None: ...
+def leading_size(tensor: Tensor, name: str) -> int: ...
+def merge(
+    out_a: Tensor,
+    lse_a: Tensor,
+    out_b: Tensor,
+    lse_b: Tensor,
+    out: Tensor,
+    lse: Tensor,
+    backend: str,
+    /,
+) -> None: ...
+
+class Dispatch:
+    def __init__(
+        self, backend: str, decode_backend: str, prefill_backend: str, tuning_table: str, /
+    ) -> None: ...
+
+def explain(
+    config: Config, device: torch.device, requests: int, max_q_len: int, dispatch: Dispatch, /
+) -> list[tuple[str, str, str, str, str, float | None]]: ...
+
+class Attention:
+    def __init__(
+        self, config: Config, device: torch.device, dispatch: Dispatch, workspace: Tensor, /
+    ) -> None: ...
+    @property
+    def decode_kernel(self) -> str: ...
+    @property
+    def prefill_kernel(self) -> str: ...
+    def append(self, cache: Tensor, latent: Tensor, rope: Tensor, slots: Tensor, /) -> None: ...
+    def fused_append(
+        self,
+        cache: Tensor,
+        latent: Tensor,
+        rope: Tensor,
+        slots: Tensor,
+        q_rope: Tensor,
+        positions: Tensor,
+        norm_weight: Tensor,
+        inverse_frequencies: Tensor | None,
+        norm_epsilon: float,
+        rotary_scale: float,
+        rotary_style: str,
+        /,
+    ) -> None: ...
+    def gather(
+        self,
+        cache: Tensor,
+        block_table: Tensor,
+        starts: Tensor,
+        kv_indptr: Tensor,
+        latent: Tensor,
+        rope: Tensor,
+        /,
+    ) -> None: ...
+    def plan(
+        self,
+        q_indptr: Tensor,
+        kv_lens: Tensor,
+        block_table: Tensor,
+        max_q_len: int,
+        causal: bool,
+        /,
+    ) -> None: ...
+    def decode(
+        self, q_latent: Tensor, q_rope: Tensor, cache: Tensor, out: Tensor, lse: Tensor, /
+    ) -> None: ...
+    def prefill(
+        self,
+        q: Tensor,
+        k_nope: Tensor,
+        k_rope: Tensor,
+        v: Tensor,
+        q_indptr: Tensor,
+        kv_indptr: Tensor,
+        out: Tensor,
+        lse: Tensor,
+        causal: bool,
+        /,
+    ) -> None: ...
+    def check(self) -> None: ...
+    def explain(self) -> str: ...
+
 def model_from_json(text: str, /) -> dict[str, Any]: ...
 def model_from_config(source: bytes, /) -> dict[str, Any]: ...
 def model_presets() -> list[str]: ...

@@ -1,1 +1,1 @@
-latentia_sources(core config.cpp tensor.cpp)
+latentia_sources(core arguments.cpp attention.cpp config.cpp device.cpp merge.cpp tensor.cpp workspace.cpp)

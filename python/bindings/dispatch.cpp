@@ -1,0 +1,32 @@
+#include "latentia/dispatch.hpp"
+
+#include <nanobind/stl/optional.h>
+#include <nanobind/stl/string.h>
+#include <nanobind/stl/string_view.h>
+
+#include "convert.hpp"
+
+namespace latentia::python {
+namespace {
+
+nb::list explain_kernels(nb::handle config, nb::handle device, nb::handle requests,
+                         nb::handle max_q_len, const Dispatch& dispatch) {
+  const BatchShape shape{integer_from(requests, "requests"), integer_from(max_q_len, "max_q_len")};
+  nb::list rows;
+  for (const KernelReport& kernel :
+       explain(config_from(config), device_from(device), shape, dispatch)) {
+    rows.append(nb::make_tuple(kernel.name, kernel.backend, name_of(kernel.operation),
+                               name_of(kernel.verdict), kernel.reason, kernel.slowdown));
+  }
+  return rows;
+}
+
+}  // namespace
+
+void bind_dispatch(nb::module_& module) {
+  nb::class_<Dispatch>(module, "Dispatch")
+      .def(nb::init<std::string, std::string, std::string, std::string>());
+  module.def("explain", explain_kernels);
+}
+
+}  // namespace latentia::python

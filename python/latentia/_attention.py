@@ -1,0 +1,243 @@
+"""Attention over a paged latent cache.
+
+Shapes use T query tokens, S keys, H heads and B requests. Calls run on PyTorch's current stream,
+and autograd does not see them.
+"""
+
+import torch
+from torch import Tensor
+
+from latentia import _core
+from latentia._config import Config
+from latentia._device import DeviceLike, resolve_device
+from latentia._dispatch import PathLike, dispatch_settings
+
+
+def workspace_bytes(config: Config, device: DeviceLike) -> int:
+    """The workspace that serves every step within the config's limits, on any back end."""
+    return _core.workspace_bytes(config, resolve_device(device))
+
+
+class Attention:
+    """One layer shape's kernels and workspace. It serves all layers, on one stream at a time.
+
+    `workspace` is the caller's uint8 tensor of at least `workspace_bytes(config, device)`.
+    `backend` names a back end or a kernel, and `decode_backend` and `prefill_backend` override it.
+    Forcing one that cannot run is an error. `tuning_table` is a file from `latentia tune`.
+    """
+
+    def __init__(
+        self,
+        config: Config,
+        device: DeviceLike,
+        workspace: Tensor | None = None,
+        backend: str = "auto",
+        *,
+        decode_backend: str = "auto",
+        prefill_backend: str = "auto",
+        tuning_table: PathLike | None = None,
+    ) -> None:
+        settings = dispatch_settings(backend, decode_backend, prefill_backend, tuning_table)
+        self._config = config
+        self._device = resolve_device(device)
+        if workspace is None:
+            size = workspace_bytes(config, self._device)
+            workspace = torch.empty(size, dtype=torch.uint8, device=self._device)
+        self._workspace = workspace
+        self._native = _core.Attention(config, self._device, settings, workspace)
+        self._planned: tuple[Tensor, ...] = ()
+
+    @property
+    def config(self) -> Config:
+        return self._config
+
+    @property
+    def device(self) -> torch.device:
+        return self._device
+
+    @property
+    def workspace(self) -> Tensor:
+        return self._workspace
+
+    @property
+    def decode_kernel(self) -> str:
+        """The kernel for the current plan; before any, for one request of one token."""
+        return self._native.decode_kernel
+
+    @property
+    def prefill_kernel(self) -> str | None:
+        """None if no kernel serves this config's prefill sizes."""
+        return self._native.prefill_kernel or None
+
+    def new_cache(self, pages: int) -> Tensor:
+        """A zeroed [pages, page_size, latent_dim + rope_dim]. The caller's own works as well."""
+        config = self._config
+        _core.require_pages(pages, config)
+        shape = (pages, config.page_size, config.latent_dim + config.rope_dim)
+        return torch.zeros(shape, dtype=config.dtype, device=self._device)
+
+    def append(
+        self,
+        cache: Tensor,
+        latent: Tensor,
+        rope: Tensor,
+        slots: Tensor,
+        scale: Tensor | None = None,
+    ) -> None:
+        """Store `latent` [T, latent_dim] and `rope` [T, rope_dim] at `slots` [T].
+
+        A slot is page * page_size + offset, int32 or int64. Negative ones are skipped.
+        """
+        if scale is not None:
+            raise _core.Error(_NO_SCALE)
+        self._native.append(cache, latent, rope, slots)
+
+    def fused_append(
+        self,
+        cache: Tensor,
+        latent: Tensor,
+        rope: Tensor,
+        slots: Tensor,
+        *,
+        q_rope: Tensor,
+        positions: Tensor,
+        norm_weight: Tensor,
+        inverse_frequencies: Tensor | None = None,
+        norm_epsilon: float = 1e-6,
+        rotary_scale: float = 1.0,
+        rotary_style: str = "interleaved",
+    ) -> None:
+        """RMS-normalise `latent`, rotate `rope` and `q_rope` [T, H, rope_dim], then append.
+
+        All three change in place. `rotary_style` is "interleaved", "half_split" or "none", and
+        `inverse_frequencies` is float32 [rope_dim / 2].
+        """
+        self._native.fused_append(
+            cache,
+            latent,
+            rope,
+            slots,
+            q_rope,
+            positions,
+            norm_weight,
+            inverse_frequencies,
+            norm_epsilon,
+            rotary_scale,
+            rotary_style,
+        )
+
+    def gather(
+        self,
+        cache: Tensor,
+        block_table: Tensor,
+        starts: Tensor,
+        kv_indptr: Tensor,
+        latent: Tensor,
+        rope: Tensor,
+    ) -> tuple[Tensor, Tensor]:
+        """Copy cached keys into `latent` [S, latent_dim] and `rope` [S, rope_dim].
+
+        Request b's keys from `starts[b]` on fill rows `kv_indptr[b]` to `kv_indptr[b + 1]`. Other
+        rows are zeroed.
+        """
+        self._native.gather(cache, block_table, starts, kv_indptr, latent, rope)
+        return latent, rope
+
+    def plan(
+        self,
+        q_indptr: Tensor,
+        kv_lens: Tensor,
+        block_table: Tensor,
+        max_q_len: int = 1,
+        causal: bool = True,
+    ) -> None:
+        """Plan a step for all layers from int32 [B + 1], [B] and [B, W] on the device.
+
+        Lengths include the new tokens. `max_q_len` is a hint: a wrong one costs speed only.
+        """
+        self._native.plan(q_indptr, kv_lens, block_table, max_q_len, bool(causal))
+        self._planned = (q_indptr, kv_lens, block_table)
+
+    def decode(
+        self,
+        q_latent: Tensor,
+        q_rope: Tensor,
+        cache: Tensor,
+        scale: Tensor | None = None,
+        out: Tensor | None = None,
+        lse: Tensor | None = None,
+    ) -> tuple[Tensor, Tensor]:
+        """The absorbed form: [T, H, latent_dim], [T, H, rope_dim] -> [T, H, latent_dim], [T, H]."""
+        if scale is not None:
+            raise _core.Error(_NO_SCALE)
+        if out is None or lse is None:
+            out, lse = self._outputs(q_latent, "q_latent", self._config.latent_dim, out, lse)
+        self._native.decode(q_latent, q_rope, cache, out, lse)
+        return out, lse
+
+    def prefill(
+        self,
+        q: Tensor,
+        k_nope: Tensor,
+        k_rope: Tensor,
+        v: Tensor,
+        q_indptr: Tensor,
+        kv_indptr: Tensor,
+        causal: bool = True,
+        out: Tensor | None = None,
+        lse: Tensor | None = None,
+    ) -> tuple[Tensor, Tensor]:
+        """The expanded form, which needs no plan.
+
+        [T, H, nope_dim + rope_dim], [S, H, nope_dim], [S, rope_dim], [S, H, value_dim]
+        -> [T, H, value_dim], [T, H]
+        """
+        if out is None or lse is None:
+            out, lse = self._outputs(q, "q", self._config.value_dim, out, lse)
+        self._native.prefill(q, k_nope, k_rope, v, q_indptr, kv_indptr, out, lse, bool(causal))
+        return out, lse
+
+    def check(self) -> None:
+        """Synchronise, and raise if a kernel has met bad metadata since the last check."""
+        self._native.check()
+
+    def explain(self) -> str:
+        """Which kernels run for the current plan, and why not the others."""
+        return self._native.explain()
+
+    def _outputs(
+        self, queries: Tensor, name: str, width: int, out: Tensor | None, lse: Tensor | None
+    ) -> tuple[Tensor, Tensor]:
+        config = self._config
+        # Queries past the limit are about to be refused; they must not run out of memory first.
+        tokens = min(_core.leading_size(queries, name), config.max_tokens)
+        if out is None:
+            out = torch.empty(tokens, config.heads, width, dtype=config.dtype, device=self._device)
+        if lse is None:
+            lse = torch.empty(tokens, config.heads, dtype=torch.float32, device=self._device)
+        return out, lse
+
+
+_NO_SCALE = "scale was given, but cache_format is 'native'; it must be None"
+
+
+def merge(
+    out_a: Tensor,
+    lse_a: Tensor,
+    out_b: Tensor,
+    lse_b: Tensor,
+    out: Tensor | None = None,
+    lse: Tensor | None = None,
+    *,
+    backend: str = "auto",
+) -> tuple[Tensor, Tensor]:
+    """Join attention over two disjoint sets of keys: [T, H, D] and float32 [T, H] each.
+
+    A side whose LSE is infinite is ignored. `out` and `lse` may be either side's own tensors.
+    """
+    if out is None or lse is None:
+        _core.leading_size(out_a, "out_a")  # Refuses what is not a tensor.
+        out = out_a.new_empty(out_a.shape) if out is None else out
+        lse = out_a.new_empty(out_a.shape[:2], dtype=torch.float32) if lse is None else lse
+    _core.merge(out_a, lse_a, out_b, lse_b, out, lse, backend)
+    return out, lse

@@ -1,0 +1,1 @@
+latentia_sources(reference attention.cpp elements.cpp ops.cpp)

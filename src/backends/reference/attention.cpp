@@ -1,0 +1,211 @@
+#include <algorithm>
+#include <cmath>
+#include <limits>
+#include <numeric>
+
+#include "backends/reference/elements.hpp"
+#include "backends/reference/kernels.hpp"
+
+namespace latentia::detail {
+namespace reference {
+namespace {
+
+constexpr double kNoKeys = -std::numeric_limits<double>::infinity();
+
+// A query or key, whose two parts may lie apart.
+struct Parts {
+  TensorView content;
+  TensorView rope;
+};
+
+// softmax(scale * query . keys) . values for one query row, taking one key at a time.
+class RowAttention {
+ public:
+  static std::size_t scratch_bytes(const Config& config, const DeviceInfo& /*device*/) {
+    const int widest = std::max({config.latent_dim, config.nope_dim, config.value_dim});
+    return 4 * sizeof(double) * static_cast<std::size_t>(widest + config.rope_dim);
+  }
+
+  RowAttention(const KernelContext& context, const Parts& query, std::size_t value_dim)
+      : scale_(context.config.softmax_scale) {
+    const auto key_dim = static_cast<std::size_t>(query.content.shape[0] + query.rope.shape[0]);
+    query_ = {static_cast<double*>(static_cast<void*>(context.scratch)), key_dim};
+    key_ = {query_.data() + key_dim, key_dim};
+    value_ = {key_.data() + key_dim, value_dim};
+    weighted_sum_ = {value_.data() + value_dim, value_dim};
+    read_parts(query, query_);
+    std::ranges::fill(weighted_sum_, 0.0);
+  }
+
+  void add(const Parts& key, const TensorView& value) {
+    read_parts(key, key_);
+    read(value, value_);
+    const double score =
+        scale_ * std::transform_reduce(query_.begin(), query_.end(), key_.begin(), 0.0);
+    // Weights are relative to the largest score so far, so that none overflows.
+    const double largest = std::max(largest_, score);
+    const double rescale = std::exp(largest_ - largest);
+    const double weight = std::exp(score - largest);
+    for (std::size_t index = 0; index < value_.size(); ++index) {
+      weighted_sum_[index] = weighted_sum_[index] * rescale + weight * value_[index];
+    }
+    total_weight_ = total_weight_ * rescale + weight;
+    largest_ = largest;
+  }
+
+  void write(const TensorView& out, const TensorView& lse, std::int64_t token, int head) const {
+    const TensorView row = at(out, token, head);
+    for (std::int64_t index = 0; index < row.shape[0]; ++index) {
+      set(row, index, total_weight_ == 0 ? 0 : weighted_sum_[index] / total_weight_);
+    }
+    set(at(lse, token), head, largest_ + std::log(total_weight_));
+  }
+
+ private:
+  static void read_parts(const Parts& parts, std::span<double> values) {
+    read(parts.content, values.first(parts.content.shape[0]));
+    read(parts.rope, values.last(parts.rope.shape[0]));
+  }
+
+  double scale_;
+  double largest_ = kNoKeys;
+  double total_weight_ = 0;
+  std::span<double> query_, key_, value_, weighted_sum_;
+};
+
+// Rows that no valid request owns stay like this.
+void write_empty_rows(const TensorView& out, const TensorView& lse) {
+  for (std::int64_t token = 0; token < out.shape[0]; ++token) {
+    for (std::int64_t head = 0; head < out.shape[1]; ++head) fill(at(out, token, head), 0);
+    fill(at(lse, token), kNoKeys);
+  }
+}
+
+// The causal mask is aligned at the bottom right: the last query sees every key.
+std::int64_t visible_keys(std::int64_t query, std::int64_t queries, std::int64_t keys,
+                          bool causal) {
+  return causal ? keys - queries + query + 1 : keys;
+}
+
+class Decode final : public DecodeKernel {
+ public:
+  explicit Decode(KernelContext context) : context_(std::move(context)) {}
+
+  void plan(const Batch& /*batch*/, Stream /*stream*/) override {}
+
+  void decode(const Batch& batch, const DecodeArgs& args, Stream /*stream*/) override {
+    write_empty_rows(args.out, args.lse);
+    for (std::int64_t request = 0; request < batch.kv_lens.shape[0]; ++request) {
+      const std::optional<Range> queries = request_rows(batch.q_indptr, request, args.out.shape[0],
+                                                        FaultKind::q_indptr, context_.fault);
+      const std::int64_t keys = get_integer(batch.kv_lens, request);
+      const TensorView pages = at(batch.block_table, request);
+      if (!queries || !keys_exist(request, keys, pages, args.cache.shape[0])) continue;
+      for (std::int64_t query = 0; query < queries->size; ++query) {
+        attend(args, queries->begin + query, pages,
+               visible_keys(query, queries->size, keys, batch.causal));
+      }
+    }
+  }
+
+ private:
+  [[nodiscard]] bool keys_exist(std::int64_t request, std::int64_t keys, const TensorView& pages,
+                                std::int64_t cache_pages) const {
+    const Config& config = context_.config;
+    if (keys < 0 || keys > config.max_context || keys > pages.shape[0] * config.page_size) {
+      report(context_.fault, FaultKind::kv_len, request, keys);
+      return false;
+    }
+    for (std::int64_t entry = 0; entry * config.page_size < keys; ++entry) {
+      const std::int64_t page = get_integer(pages, entry);
+      if (page < 0 || page >= cache_pages) {
+        report(context_.fault, FaultKind::page, request, page);
+        return false;
+      }
+    }
+    return true;
+  }
+
+  void attend(const DecodeArgs& args, std::int64_t token, const TensorView& pages,
+              std::int64_t keys) const {
+    const Config& config = context_.config;
+    for (int head = 0; head < config.heads; ++head) {
+      RowAttention row(context_, {at(args.q_latent, token, head), at(args.q_rope, token, head)},
+                       config.latent_dim);
+      for (std::int64_t key = 0; key < keys; ++key) {
+        const TensorView stored =
+            at(args.cache, get_integer(pages, key / config.page_size), key % config.page_size);
+        const TensorView latent = slice(stored, 0, config.latent_dim);
+        row.add({latent, slice(stored, config.latent_dim, config.rope_dim)}, latent);
+      }
+      row.write(args.out, args.lse, token, head);
+    }
+  }
+
+  KernelContext context_;
+};
+
+class Prefill final : public PrefillKernel {
+ public:
+  explicit Prefill(KernelContext context) : context_(std::move(context)) {}
+
+  void prefill(const PrefillArgs& args, Stream /*stream*/) override {
+    write_empty_rows(args.out, args.lse);
+    for (std::int64_t request = 0; request + 1 < args.q_indptr.shape[0]; ++request) {
+      const std::optional<Range> queries = request_rows(args.q_indptr, request, args.q.shape[0],
+                                                        FaultKind::q_indptr, context_.fault);
+      const std::optional<Range> keys = request_rows(args.kv_indptr, request, args.v.shape[0],
+                                                     FaultKind::kv_indptr, context_.fault);
+      if (!queries || !keys) continue;
+      for (std::int64_t query = 0; query < queries->size; ++query) {
+        attend(args, queries->begin + query,
+               {keys->begin, visible_keys(query, queries->size, keys->size, args.causal)});
+      }
+    }
+  }
+
+ private:
+  void attend(const PrefillArgs& args, std::int64_t token, const Range& keys) const {
+    const Config& config = context_.config;
+    for (int head = 0; head < config.heads; ++head) {
+      const TensorView query = at(args.q, token, head);
+      RowAttention row(
+          context_,
+          {slice(query, 0, config.nope_dim), slice(query, config.nope_dim, config.rope_dim)},
+          config.value_dim);
+      for (std::int64_t key = keys.begin; key < keys.begin + keys.size; ++key) {
+        row.add({at(args.k_nope, key, head), at(args.k_rope, key)}, at(args.v, key, head));
+      }
+      row.write(args.out, args.lse, token, head);
+    }
+  }
+
+  KernelContext context_;
+};
+
+std::optional<std::string> refusal(const Config& /*config*/, const DeviceInfo& device) {
+  if (device.device.type == DeviceType::cpu) return std::nullopt;
+  return "device is " + name_of(device.device) + "; it must be cpu";
+}
+
+template <class Kernel, class Implementation>
+std::unique_ptr<Kernel> create(const KernelContext& context) {
+  return std::make_unique<Implementation>(context);
+}
+
+}  // namespace
+}  // namespace reference
+
+std::vector<DecodeEntry> reference_decode_entries() {
+  using namespace reference;
+  return {{"reference_decode", "reference", refusal, RowAttention::scratch_bytes,
+           create<DecodeKernel, Decode>}};
+}
+
+std::vector<PrefillEntry> reference_prefill_entries() {
+  using namespace reference;
+  return {{"reference_prefill", "reference", refusal, RowAttention::scratch_bytes,
+           create<PrefillKernel, Prefill>}};
+}
+
+}  // namespace latentia::detail

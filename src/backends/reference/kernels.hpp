@@ -1,0 +1,15 @@
+// The oracle: float64 arithmetic on one CPU thread, for any sizes, written to be read.
+#pragma once
+
+#include <vector>
+
+#include "backends/device_ops.hpp"
+#include "backends/kernel.hpp"
+
+namespace latentia::detail {
+
+std::vector<DecodeEntry> reference_decode_entries();
+std::vector<PrefillEntry> reference_prefill_entries();
+const DeviceOps& reference_ops();
+
+}  // namespace latentia::detail

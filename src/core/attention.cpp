@@ -1,0 +1,337 @@
+#include "latentia/attention.hpp"
+
+#include <algorithm>
+
+#include "core/arguments.hpp"
+#include "core/device.hpp"
+#include "core/message.hpp"
+#include "core/workspace.hpp"
+#include "dispatch/dispatcher.hpp"
+
+namespace latentia {
+
+using namespace detail;
+
+namespace {
+
+std::string describe(const Fault& fault, const Config& config) {
+  switch (fault.kind) {
+    case FaultKind::q_indptr:
+      return message("request ", fault.index, " ends at row ", fault.value, " in q_indptr, which",
+                     " must not be negative, fall, or pass the number of query rows");
+    case FaultKind::kv_indptr:
+      return message("request ", fault.index, " ends at row ", fault.value, " in kv_indptr, which",
+                     " must not be negative, fall, or pass the number of key rows");
+    case FaultKind::kv_len:
+      return message("request ", fault.index, " has a length of ", fault.value, " keys; it must",
+                     " not be negative, or pass its row of block_table or max_context (",
+                     config.max_context, ")");
+    case FaultKind::page:
+      return message("request ", fault.index, " has page ", fault.value,
+                     " in block_table, which is outside the cache");
+    case FaultKind::slot:
+      return message("token ", fault.index, " has slot ", fault.value,
+                     " in slots, which is outside the cache");
+    case FaultKind::stale_plan:
+      return "a captured decode met a plan that was made for another kernel; capture plan and"
+             " decode together, or plan with the same max_q_len and number of requests";
+  }
+  return "the workspace was overwritten; it must belong to one Attention alone";
+}
+
+}  // namespace
+
+class Attention::State {
+ public:
+  State(const Registry& registry, const Config& config, Device device, const Dispatch& dispatch,
+        const std::optional<TensorView>& workspace)
+      : registry(registry),
+        dispatcher(registry, config, device, dispatch),
+        config(config),
+        device(dispatcher.device().device),
+        ops(dispatcher.ops()),
+        arguments(this->device, config.dtype),
+        layout_(registry, config, dispatcher.device()) {
+    dispatcher.require_runnable();
+    const CurrentDevice current(ops, this->device);
+    if (workspace) {
+      const TensorView given =
+          arguments.bytes("workspace", *workspace, static_cast<std::int64_t>(layout_.bytes()));
+      memory_ = given.data;
+    } else {
+      owned_memory_ = allocate(ops, layout_.bytes());
+      memory_ = owned_memory_.get();
+    }
+    ops.load();
+    build_kernels();
+  }
+
+  // Builds every kernel that dispatch can reach, and forgets the plan.
+  void build_kernels() {
+    batch.reset();
+    shape = {};
+    decode_kernels.clear();
+    prefill_kernel.reset();
+    dispatcher.require_runnable();
+    ops.zero(memory_, layout_.bytes());
+    const Regions regions = layout_.divide(memory_);
+    fault = regions.fault;
+    decode_kernels.resize(registry.decode.size());
+    for (const std::size_t index : dispatcher.reachable(Operation::decode)) {
+      decode_kernels[index] =
+          registry.decode[index].create({config, dispatcher.device(), regions.decode, fault});
+    }
+    decode_index = *dispatcher.choose(Operation::decode, shape);
+    prefill_index = dispatcher.choose(Operation::prefill, shape);
+    if (prefill_index) {
+      prefill_kernel = registry.prefill[*prefill_index].create(
+          {config, dispatcher.device(), regions.prefill, fault});
+    }
+  }
+
+  [[nodiscard]] TensorView cache(const TensorView& view, bool written) const {
+    const Shape wanted{"[pages, page_size, latent_dim + rope_dim]",
+                       {kAnySize, config.page_size, config.latent_dim + config.rope_dim}};
+    const TensorView checked =
+        written ? arguments.output("cache", view, wanted) : arguments.input("cache", view, wanted);
+    require_at_most("cache", checked.shape[0] * config.page_size, "slots", "the limit", kMaxInt32);
+    return checked;
+  }
+
+  // The latent and rotary rows of some tokens.
+  [[nodiscard]] std::pair<TensorView, TensorView> rows(const TensorView& latent,
+                                                       const TensorView& rope, bool written) const {
+    const auto check = written ? &Arguments::output : &Arguments::input;
+    const TensorView first =
+        (arguments.*check)("latent", latent, {"[T, latent_dim]", {kAnySize, config.latent_dim}});
+    const TensorView second =
+        (arguments.*check)("rope", rope, {"[T, rope_dim]", {first.shape[0], config.rope_dim}});
+    if (written) require_distinct("rope", second, "latent", first);
+    return {first, second};
+  }
+
+  [[nodiscard]] AppendArgs append_args(const TensorView& pool, const TensorView& latent,
+                                       const TensorView& rope, const TensorView& slots,
+                                       bool in_place) const {
+    AppendArgs args{.cache = cache(pool, true)};
+    std::tie(args.latent, args.rope) = rows(latent, rope, in_place);
+    require_at_most("latent", args.latent.shape[0], "tokens", "the limit", Fault::kMaxIndex);
+    args.slots = arguments.indices("slots", slots, args.latent.shape[0]);
+    return args;
+  }
+
+  // The row offsets that set a call's number of requests.
+  [[nodiscard]] TensorView indptr(const char* name, const TensorView& view) const {
+    const TensorView checked = arguments.plain(name, view, DType::int32, {"[B + 1]", {kAnySize}});
+    if (checked.shape[0] == 0) fail(name, " is empty; it must be [B + 1], so [0] for no requests");
+    require_at_most(name, checked.shape[0] - 1, "requests", "max_batch", config.max_batch);
+    return checked;
+  }
+
+  [[nodiscard]] TensorView queries(const char* name, const TensorView& view, const char* spelling,
+                                   std::int64_t width) const {
+    const TensorView checked =
+        arguments.input(name, view, {spelling, {kAnySize, config.heads, width}});
+    require_at_most(name, checked.shape[0], "tokens", "max_tokens", config.max_tokens);
+    return checked;
+  }
+
+  const Registry& registry;
+  Dispatcher dispatcher;
+  const Config config;
+  const Device device;
+  const DeviceOps& ops;
+  const Arguments arguments;
+
+ private:
+  WorkspaceLayout layout_;
+  std::shared_ptr<void> owned_memory_;  // Declared before the kernels, so that it outlives them.
+  void* memory_ = nullptr;
+
+ public:
+  FaultWord* fault = nullptr;
+  std::vector<std::unique_ptr<DecodeKernel>> decode_kernels;  // By place in the registry.
+  std::unique_ptr<PrefillKernel> prefill_kernel;
+  std::size_t decode_index = 0;
+  std::optional<std::size_t> prefill_index;
+  std::optional<Batch> batch;
+  BatchShape shape;
+};
+
+Attention::Attention(const Config& config, Device device, const Dispatch& dispatch,
+                     const std::optional<TensorView>& workspace)
+    : Attention(builtin_registry(), config, device, dispatch, workspace) {}
+
+Attention::Attention(const Registry& registry, const Config& config, Device device,
+                     const Dispatch& dispatch, const std::optional<TensorView>& workspace)
+    : state_(std::make_unique<State>(registry, config, device, dispatch, workspace)) {}
+
+Attention::Attention(Attention&&) noexcept = default;
+Attention& Attention::operator=(Attention&&) noexcept = default;
+Attention::~Attention() = default;
+
+const Config& Attention::config() const { return state_->config; }
+
+Device Attention::device() const { return state_->device; }
+
+Tensor Attention::new_cache(std::int64_t pages) const {
+  const State& state = *state_;
+  const Config& config = state.config;
+  require_pages(pages, config);
+  const CurrentDevice current(state.ops, state.device);
+  const auto bytes = static_cast<std::size_t>(pages * config.page_size * cache_row_bytes(config));
+  std::shared_ptr<void> memory = allocate(state.ops, bytes);
+  state.ops.zero(memory.get(), bytes);
+  const TensorView view =
+      dense_view(memory.get(), config.dtype, state.device,
+                 {pages, config.page_size, config.latent_dim + config.rope_dim});
+  return {view, std::move(memory)};
+}
+
+void Attention::append(const TensorView& cache, const TensorView& latent, const TensorView& rope,
+                       const TensorView& slots, Stream stream) {
+  const State& state = *state_;
+  const AppendArgs args = state.append_args(cache, latent, rope, slots, false);
+  const CurrentDevice current(state.ops, state.device);
+  state.ops.append(args, state.fault, stream);
+}
+
+void Attention::fused_append(const TensorView& cache, const TensorView& latent,
+                             const TensorView& rope, const TensorView& slots,
+                             const NormAndRotary& steps, Stream stream) {
+  const State& state = *state_;
+  const Config& config = state.config;
+  const Arguments& arguments = state.arguments;
+  FusedAppendArgs args{.append = state.append_args(cache, latent, rope, slots, true),
+                       .norm_epsilon = steps.norm_epsilon,
+                       .rotary_scale = steps.rotary_scale,
+                       .rotary_style = steps.rotary_style};
+  const std::int64_t tokens = args.append.latent.shape[0];
+  args.q_rope = arguments.output("q_rope", steps.q_rope,
+                                 {"[T, heads, rope_dim]", {tokens, config.heads, config.rope_dim}});
+  require_distinct("q_rope", args.q_rope, "rope", args.append.rope);
+  args.positions = arguments.indices("positions", steps.positions, tokens);
+  args.norm_weight =
+      arguments.input("norm_weight", steps.norm_weight, {"[latent_dim]", {config.latent_dim}});
+  if (!(steps.norm_epsilon >= 0)) {
+    fail("norm_epsilon is ", steps.norm_epsilon, "; it must be zero or more");
+  }
+  if (steps.rotary_style != RotaryStyle::none) {
+    if (config.rope_dim % 2 != 0) {
+      fail("rope_dim is ", config.rope_dim, "; it must be even to be rotated in pairs");
+    }
+    args.inverse_frequencies =
+        arguments.plain("inverse_frequencies", steps.inverse_frequencies, DType::float32,
+                        {"[rope_dim / 2]", {config.rope_dim / 2}});
+  }
+  const CurrentDevice current(state.ops, state.device);
+  state.ops.fused_append(args, state.fault, stream);
+}
+
+void Attention::gather(const TensorView& cache, const TensorView& block_table,
+                       const TensorView& starts, const TensorView& kv_indptr,
+                       const TensorView& latent, const TensorView& rope, Stream stream) {
+  const State& state = *state_;
+  GatherArgs args{.cache = state.cache(cache, false),
+                  .kv_indptr = state.indptr("kv_indptr", kv_indptr)};
+  const std::int64_t requests = args.kv_indptr.shape[0] - 1;
+  args.block_table = state.arguments.plain("block_table", block_table, DType::int32,
+                                           {"[B, W]", {requests, kAnySize}});
+  args.starts = state.arguments.plain("starts", starts, DType::int32, {"[B]", {requests}});
+  std::tie(args.latent, args.rope) = state.rows(latent, rope, true);
+  const CurrentDevice current(state.ops, state.device);
+  state.ops.gather(args, state.fault, stream);
+}
+
+void Attention::plan(const TensorView& q_indptr, const TensorView& kv_lens,
+                     const TensorView& block_table, const PlanOptions& options, Stream stream) {
+  State& state = *state_;
+  Batch batch{.q_indptr = state.indptr("q_indptr", q_indptr), .causal = options.causal};
+  const std::int64_t requests = batch.q_indptr.shape[0] - 1;
+  batch.kv_lens = state.arguments.plain("kv_lens", kv_lens, DType::int32, {"[B]", {requests}});
+  batch.block_table = state.arguments.plain("block_table", block_table, DType::int32,
+                                            {"[B, W]", {requests, kAnySize}});
+  if (options.max_q_len < 0) fail("max_q_len is ", options.max_q_len, "; it must be zero or more");
+  if (state.decode_kernels.empty()) state.dispatcher.require_runnable();
+
+  const CurrentDevice current(state.ops, state.device);
+  state.batch.reset();  // If the launch fails, the old plan may be half overwritten.
+  state.shape = {static_cast<int>(requests), options.max_q_len};
+  state.decode_index = *state.dispatcher.choose(Operation::decode, state.shape);
+  state.decode_kernels[state.decode_index]->plan(batch, stream);
+  state.batch = batch;
+}
+
+void Attention::decode(const TensorView& q_latent, const TensorView& q_rope,
+                       const TensorView& cache, const Output& output, Stream stream) {
+  const State& state = *state_;
+  const Config& config = state.config;
+  if (!state.batch) fail("decode has no plan; call plan first");
+  DecodeArgs args{
+      .q_latent = state.queries("q_latent", q_latent, "[T, heads, latent_dim]", config.latent_dim)};
+  const std::int64_t tokens = args.q_latent.shape[0];
+  args.q_rope = state.arguments.input(
+      "q_rope", q_rope, {"[T, heads, rope_dim]", {tokens, config.heads, config.rope_dim}});
+  args.cache = state.cache(cache, false);
+  const Output result = state.arguments.result(
+      output, {"[T, heads, latent_dim]", {tokens, config.heads, config.latent_dim}});
+  args.out = result.out;
+  args.lse = result.lse;
+  require_distinct("out", args.out, "q_latent", args.q_latent);
+  const CurrentDevice current(state.ops, state.device);
+  state.decode_kernels[state.decode_index]->decode(*state.batch, args, stream);
+}
+
+void Attention::prefill(const TensorView& q, const TensorView& k_nope, const TensorView& k_rope,
+                        const TensorView& v, const TensorView& q_indptr,
+                        const TensorView& kv_indptr, const Output& output, bool causal,
+                        Stream stream) {
+  const State& state = *state_;
+  const Config& config = state.config;
+  const Arguments& arguments = state.arguments;
+  if (!state.prefill_kernel) state.dispatcher.refuse(Operation::prefill);
+  PrefillArgs args{
+      .q = state.queries("q", q, "[T, heads, nope_dim + rope_dim]",
+                         config.nope_dim + config.rope_dim),
+      .k_nope = arguments.input(
+          "k_nope", k_nope, {"[S, heads, nope_dim]", {kAnySize, config.heads, config.nope_dim}}),
+      .q_indptr = state.indptr("q_indptr", q_indptr),
+      .causal = causal};
+  const std::int64_t keys = args.k_nope.shape[0];
+  args.k_rope = arguments.input("k_rope", k_rope, {"[S, rope_dim]", {keys, config.rope_dim}});
+  args.v =
+      arguments.input("v", v, {"[S, heads, value_dim]", {keys, config.heads, config.value_dim}});
+  args.kv_indptr =
+      arguments.plain("kv_indptr", kv_indptr, DType::int32, {"[B + 1]", {args.q_indptr.shape[0]}});
+  const Output result = arguments.result(
+      output, {"[T, heads, value_dim]", {args.q.shape[0], config.heads, config.value_dim}});
+  args.out = result.out;
+  args.lse = result.lse;
+  require_distinct("out", args.out, "q", args.q);
+  require_distinct("out", args.out, "k_nope", args.k_nope);
+  require_distinct("out", args.out, "v", args.v);
+  const CurrentDevice current(state.ops, state.device);
+  state.prefill_kernel->prefill(args, stream);
+}
+
+void Attention::check() {
+  const State& state = *state_;
+  const CurrentDevice current(state.ops, state.device);
+  FaultWord word = 0;
+  state.ops.download(&word, state.fault, sizeof word);
+  if (word == 0) return;
+  state.ops.zero(state.fault, sizeof word);
+  throw Error(describe(Fault::unpack(word), state.config));
+}
+
+std::string_view Attention::decode_kernel() const {
+  return state_->registry.decode[state_->decode_index].name;
+}
+
+std::string_view Attention::prefill_kernel() const {
+  return state_->prefill_kernel ? state_->registry.prefill[*state_->prefill_index].name : "";
+}
+
+std::string Attention::explain() const { return state_->dispatcher.describe(state_->shape); }
+
+}  // namespace latentia

@@ -1,0 +1,59 @@
+#include "dispatch/preferences.hpp"
+
+#include <algorithm>
+#include <array>
+#include <limits>
+#include <utility>
+
+namespace latentia::detail {
+namespace {
+
+struct Tile {
+  std::string_view kernel;
+  int rows;
+};
+
+constexpr std::array kTiles{
+    Tile{"hopper_decode_8", 8},   Tile{"hopper_decode_16", 16}, Tile{"hopper_decode_24", 24},
+    Tile{"hopper_decode_32", 32}, Tile{"hopper_decode_64", 64},
+};
+
+}  // namespace
+
+std::vector<Measurement> measurements_for(const std::vector<Measurement>& all, Operation operation,
+                                          const Config& config) {
+  const bool decode = operation == Operation::decode;
+  const int key_dim = (decode ? config.latent_dim : config.nope_dim) + config.rope_dim;
+  const int value_dim = decode ? config.latent_dim : config.value_dim;
+  std::vector<Measurement> found;
+  std::ranges::copy_if(all, std::back_inserter(found), [&](const Measurement& measured) {
+    return measured.operation == operation && measured.key_dim == key_dim &&
+           measured.value_dim == value_dim && (!decode || measured.page_size == config.page_size);
+  });
+  return found;
+}
+
+const Measurement* nearest(const std::vector<Measurement>& measurements, std::int64_t rows,
+                           int requests) {
+  const auto distance = [requests](const Measurement& measured) {
+    const double ratio =
+        static_cast<double>(std::max(measured.requests, 1)) / std::max(requests, 1);
+    return std::pair(measured.rows, std::max(ratio, 1 / ratio));
+  };
+  const Measurement* best = nullptr;
+  for (const Measurement& measured : measurements) {
+    if (measured.operation == Operation::decode && measured.rows < rows) continue;
+    if (best == nullptr || distance(measured) < distance(*best)) best = &measured;
+  }
+  return best;
+}
+
+std::int64_t tile_rank(std::string_view kernel, std::int64_t rows) {
+  const auto* tile = std::ranges::find(kTiles, kernel, &Tile::kernel);
+  if (tile == kTiles.end()) return 0;
+  return tile->rows >= rows ? tile->rows : std::numeric_limits<int>::max() - tile->rows;
+}
+
+int largest_tile() { return std::ranges::max(kTiles, {}, &Tile::rows).rows; }
+
+}  // namespace latentia::detail

@@ -1,0 +1,41 @@
+// How fast kernels are, kept apart from what they can run: measurements, and a rule for the rest.
+#pragma once
+
+#include <cstdint>
+#include <functional>
+#include <map>
+#include <string>
+#include <string_view>
+#include <vector>
+
+#include "latentia/dispatch.hpp"
+
+namespace latentia::detail {
+
+// The times of the kernels on one shape.
+struct Measurement {
+  Operation operation = Operation::decode;
+  int key_dim = 0;    // latent_dim + rope_dim for decode; nope_dim + rope_dim for prefill.
+  int value_dim = 0;  // latent_dim for decode.
+  // Decode only.
+  int page_size = 0;
+  int rows = 0;  // heads * max_q_len
+  int requests = 0;
+  std::map<std::string, double, std::less<>> microseconds;
+};
+
+// The measurements at this config's head sizes and page size.
+std::vector<Measurement> measurements_for(const std::vector<Measurement>& all, Operation operation,
+                                          const Config& config);
+
+// The measurement with the fewest rows that hold `rows`, and then the nearest number of requests.
+// Null if there is none.
+const Measurement* nearest(const std::vector<Measurement>& measurements, std::int64_t rows,
+                           int requests);
+
+// The rule among one back end's kernels; lower is better. The smallest tile that holds the rows
+// wins, else the largest. Kernels that are not sized by rows all rank the same.
+std::int64_t tile_rank(std::string_view kernel, std::int64_t rows);
+int largest_tile();
+
+}  // namespace latentia::detail

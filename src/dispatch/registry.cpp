@@ -1,0 +1,64 @@
+#include "dispatch/registry.hpp"
+
+#include "backends/reference/kernels.hpp"
+#include "core/message.hpp"
+
+#ifdef LATENTIA_WITH_CUDA
+#include "backends/cuda/ops.hpp"
+#endif
+
+#ifdef LATENTIA_WITH_HOPPER
+#endif
+
+namespace latentia::detail {
+namespace {
+
+template <class Entry>
+void add(std::vector<Entry>& entries, const std::vector<Entry>& more) {
+  entries.insert(entries.end(), more.begin(), more.end());
+}
+
+Registry collect_kernels() {
+  Registry registry;
+#ifdef LATENTIA_WITH_HOPPER
+#endif
+
+#ifdef LATENTIA_WITH_CUDA
+  registry.ops.push_back({"cuda", DeviceType::cuda, &cuda_ops()});
+#endif
+
+  add(registry.decode, reference_decode_entries());
+  add(registry.prefill, reference_prefill_entries());
+  registry.ops.push_back({"reference", DeviceType::cpu, &reference_ops()});
+  return registry;
+}
+
+}  // namespace
+
+const DeviceOps& Registry::ops_for(DeviceType type, std::string_view backend) const {
+  for (const OpsEntry& entry : ops) {
+    if (entry.device == type && (backend == "auto" || backend == entry.backend)) return *entry.ops;
+  }
+  std::string valid;
+  for (const OpsEntry& entry : ops) {
+    if (entry.device == type) append_item(valid, entry.backend);
+  }
+  if (valid.empty()) {
+    fail("device is cuda, but Latentia was built without CUDA; install it again with nvcc on PATH");
+  }
+  fail("backend is '", backend, "'; on this device it must be one of auto, ", valid);
+}
+
+DeviceInfo Registry::info(Device device) const {
+  if (device.type == DeviceType::cpu && device.index != 0) {
+    fail("device is cpu with index ", device.index, "; the CPU's index must be 0");
+  }
+  return ops_for(device.type).info(device.index);
+}
+
+const Registry& builtin_registry() {
+  static const Registry registry = collect_kernels();
+  return registry;
+}
+
+}  // namespace latentia::detail

@@ -1,0 +1,31 @@
+// The kernels of a build. A registry is a plain value: a test copies one and adds its own.
+#pragma once
+
+#include <string_view>
+#include <vector>
+
+#include "backends/device_ops.hpp"
+#include "backends/kernel.hpp"
+
+namespace latentia::detail {
+
+struct OpsEntry {
+  std::string_view backend;
+  DeviceType device;
+  const DeviceOps* ops;
+};
+
+// Without measurements, earlier rows are preferred.
+struct Registry {
+  std::vector<DecodeEntry> decode;
+  std::vector<PrefillEntry> prefill;
+  std::vector<OpsEntry> ops;
+
+  // `backend` is "auto" or the name of a row of `ops`.
+  [[nodiscard]] const DeviceOps& ops_for(DeviceType type, std::string_view backend = "auto") const;
+  [[nodiscard]] DeviceInfo info(Device device) const;
+};
+
+const Registry& builtin_registry();
+
+}  // namespace latentia::detail
