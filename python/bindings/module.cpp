@@ -8,6 +8,7 @@ namespace latentia::python {
 void bind_dispatch(nb::module_& module);
 void bind_attention(nb::module_& module);
 void bind_model(nb::module_& module);
+void bind_step(nb::module_& module);
 
 }  // namespace latentia::python
 
@@ -20,4 +21,5 @@ NB_MODULE(_core, module) {  // NOLINT(performance-unnecessary-value-param)
   bind_dispatch(module);
   bind_attention(module);
   bind_model(module);
+  bind_step(module);
 }

@@ -1,3 +1,4 @@
+import enum
 from typing import Any
 
 import torch
@@ -100,3 +101,59 @@ def model_from_config(source: bytes, /) -> dict[str, Any]: ...
 def model_presets() -> list[str]: ...
 def model_config(model: Model, tensor_parallel: int, /) -> Config: ...
 def model_cache_bytes_per_token(model: Model, cache_format: str, /) -> int: ...
+
+class Form(enum.Enum):
+    absorbed = 0
+    expanded = 1
+
+class FormCosts:
+    absorbed_launch: float
+    absorb_flop: float
+    decode_flop: float
+    expanded_launch: float
+    gather_byte: float
+    expand_flop: float
+    prefill_flop: float
+    prefill_tile: int
+
+def measured_form_costs(device: torch.device, /) -> FormCosts: ...
+def form_seconds(
+    config: Config, costs: FormCosts, form: Form, q_len: int, kv_len: int, /
+) -> float: ...
+
+class StepWorkspace:
+    chunk_tokens: int
+    bytes: int
+    positions: int
+    slots: int
+    query: int
+    output: int
+    lse: int
+    latent_query: int
+    latent_output: int
+    latent: int
+    rope: int
+    keys_values: int
+    chunk_output: int
+    chunk_lse: int
+    def __init__(self, config: Config, chunk_tokens: int | None) -> None: ...
+
+class Chunk:
+    requests: slice
+    first_query: int
+    queries: int
+    keys: int
+
+class StepPlan:
+    forms: list[Form]
+    max_q_len: int
+    chunks: list[Chunk]
+    absorbed_slice: slice | None
+    expanded_slice: slice | None
+    def pack_arrays(self) -> tuple[bytearray, list[int]]: ...
+
+class StepPlanner:
+    def __init__(
+        self, config: Config, costs: FormCosts, form: Form | None, chunk_tokens: int
+    ) -> None: ...
+    def plan(self, q_lens: list[int], kv_lens: list[int], /) -> StepPlan: ...

@@ -1,0 +1,1 @@
+latentia_sources(layer costs.cpp plan.cpp workspace.cpp)

@@ -1,0 +1,53 @@
+#include <algorithm>
+
+#include "latentia/step.hpp"
+
+namespace latentia {
+
+FormCosts measured_form_costs(DeviceType device) {
+  // Nominal rates, until benchmarks/form_costs.py has been run.
+  if (device == DeviceType::cuda) {
+    return {.absorbed_launch = 15e-6,
+            .absorb_flop = 1 / 300e12,
+            .decode_flop = 1 / 600e12,
+            .expanded_launch = 20e-6,
+            .gather_byte = 1 / 1.2e12,
+            .expand_flop = 1 / 600e12,
+            .prefill_flop = 1 / 600e12,
+            .prefill_tile = 128};
+  }
+  return {.absorbed_launch = 50e-6,
+          .absorb_flop = 1 / 100e9,
+          .decode_flop = 1 / 100e9,
+          .expanded_launch = 50e-6,
+          .gather_byte = 1 / 10e9,
+          .expand_flop = 1 / 100e9,
+          .prefill_flop = 1 / 100e9,
+          .prefill_tile = 16};
+}
+
+double form_seconds(const Config& config, const FormCosts& costs, Form form, int q_len,
+                    int kv_len) {
+  const double queries = q_len;
+  const double keys = kv_len;
+  const double flops_per_value = 2.0 * config.heads;
+  const double projection_flops =
+      flops_per_value * config.latent_dim * (config.nope_dim + config.value_dim);
+  const double mean_keys_seen = keys - (queries - 1) / 2;
+
+  if (form == Form::absorbed) {
+    const double pair_flops = flops_per_value * (2 * config.latent_dim + config.rope_dim);
+    return queries * projection_flops * costs.absorb_flop +
+           queries * mean_keys_seen * pair_flops * costs.decode_flop;
+  }
+  const int tile = std::max(costs.prefill_tile, 1);
+  const int padded_queries = (q_len + tile - 1) / tile * tile;
+  const double pair_flops =
+      flops_per_value * (config.nope_dim + config.rope_dim + config.value_dim);
+  const auto row_bytes =
+      static_cast<double>((config.latent_dim + config.rope_dim) * element_bytes(config.dtype));
+  return keys * (row_bytes * costs.gather_byte + projection_flops * costs.expand_flop) +
+         padded_queries * mean_keys_seen * pair_flops * costs.prefill_flop;
+}
+
+}  // namespace latentia
