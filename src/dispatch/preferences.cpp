@@ -14,8 +14,9 @@ struct Tile {
 };
 
 constexpr std::array kTiles{
-    Tile{"hopper_decode_8", 8},   Tile{"hopper_decode_16", 16}, Tile{"hopper_decode_24", 24},
-    Tile{"hopper_decode_32", 32}, Tile{"hopper_decode_64", 64},
+    Tile{"hopper_decode_8", 8},     Tile{"hopper_decode_16", 16}, Tile{"hopper_decode_24", 24},
+    Tile{"hopper_decode_32", 32},   Tile{"hopper_decode_64", 64}, Tile{"portable_decode_32", 32},
+    Tile{"portable_decode_64", 64},
 };
 
 }  // namespace

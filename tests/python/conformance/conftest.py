@@ -1,0 +1,53 @@
+import pytest
+
+import latentia as lt
+
+from .harness import Target, make_config
+
+pytest.register_assert_rewrite(f"{__package__}.oracle")
+
+CPU_BACKENDS = ("cpu", "reference")
+KERNELS = lt.explain(make_config(), "cpu")
+
+
+def on_gpu(name, operation):
+    return pytest.param(Target(name, operation, "cuda"), id=name, marks=pytest.mark.gpu)
+
+
+def targets(operation):
+    kernels = [kernel for kernel in KERNELS if kernel.operation == operation]
+    found = [
+        pytest.param(Target(kernel.name, operation, "cpu"), id=kernel.name)
+        if kernel.backend in CPU_BACKENDS
+        else on_gpu(kernel.name, operation)
+        for kernel in kernels
+    ]
+    if all(kernel.backend in CPU_BACKENDS for kernel in kernels):
+        found.append(on_gpu("auto", operation))  # So that a build without CUDA reports its skips.
+    return found
+
+
+@pytest.fixture(scope="session", params=targets("decode"))
+def decoder(request):
+    return request.param
+
+
+@pytest.fixture(scope="session", params=targets("prefill"))
+def prefiller(request):
+    return request.param
+
+
+@pytest.fixture(
+    scope="session",
+    params=[
+        *(
+            pytest.param(Target(backend, "decode", "cpu"), id=backend)
+            for backend in CPU_BACKENDS
+            if any(kernel.backend == backend for kernel in KERNELS)
+        ),
+        pytest.param(Target("auto", "decode", "cuda"), id="cuda", marks=pytest.mark.gpu),
+    ],
+)
+def ops(request):
+    """Each implementation of append, gather and merge."""
+    return request.param

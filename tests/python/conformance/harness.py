@@ -1,0 +1,122 @@
+"""What lets one test run on any kernel and device."""
+
+from dataclasses import dataclass
+
+import pytest
+import torch
+
+import latentia as lt
+
+NAN = float("nan")
+
+
+def make_config(**fields):
+    defaults = {"heads": 16, "softmax_scale": 0.135234, "max_batch": 64, "max_tokens": 256}
+    return lt.Config(**defaults | fields)
+
+
+@dataclass(frozen=True)
+class Target:
+    """A kernel or back end, forced by name."""
+
+    name: str
+    operation: str
+    device: str
+
+    def size(self, gpu, cpu):
+        return gpu if self.device == "cuda" else cpu
+
+    def refusal(self, config):
+        reports = lt.explain(config, self.device, backend=self.name)
+        reports = [report for report in reports if report.operation == self.operation]
+        if any(report.verdict == "chosen" for report in reports):
+            return None
+        return "; ".join(r.reason for r in reports if self.name in (r.name, r.backend, "auto"))
+
+    def attention(self, **fields):
+        """Skips if the kernel refuses the config. The workspace is poisoned and unaligned."""
+        config = make_config(**fields)
+        if reason := self.refusal(config):
+            pytest.skip(f"{self.name}: {reason}")
+        size = lt.workspace_bytes(config, self.device) + 1
+        workspace = torch.full((size,), 0xFF, dtype=torch.uint8, device=self.device)[1:]
+        return lt.Attention(config, self.device, workspace, backend=self.name)
+
+
+def int32(values, device):
+    return torch.as_tensor(values, dtype=torch.int32, device=device)
+
+
+def seeded(device, seed=0):
+    return torch.Generator(device).manual_seed(seed)
+
+
+def normal(generator, *shape, dtype=torch.bfloat16, deviation=1.0):
+    values = torch.empty(shape, dtype=dtype, device=generator.device)
+    return values.normal_(std=deviation, generator=generator)
+
+
+def poisoned(*shape, like, dtype=None):
+    return like.new_full(shape, NAN, dtype=dtype)
+
+
+def bits(tensor):
+    return tensor.view({2: torch.int16, 4: torch.int32}[tensor.element_size()])
+
+
+def assert_same_bits(got, expected):
+    for left, right in zip(got, expected, strict=True):
+        assert torch.equal(bits(left), bits(right))
+
+
+def count_differences(got, expected):
+    """Without synchronising, so that the next run follows at once."""
+    return sum((bits(a) != bits(b)).sum() for a, b in zip(got, expected, strict=True))
+
+
+def captured(function, device):
+    """A CUDA graph's replay; on the CPU, the function itself.
+
+    There is no warm-up, and a capture fails if anything in it allocates or synchronises.
+    """
+    if torch.device(device).type == "cpu":
+        return function
+    graph = torch.cuda.CUDAGraph()
+    with torch.cuda.stream(torch.cuda.Stream()):
+        graph.capture_begin()
+        try:
+            function()
+        finally:
+            graph.capture_end()
+    return graph.replay
+
+
+def padded_view(tensor, extra):
+    """The same values in rows that are `extra` wider, with NaN between them."""
+    wide = poisoned(*tensor.shape[:-1], tensor.shape[-1] + extra, like=tensor)
+    return wide[..., extra:].copy_(tensor)
+
+
+def transposed_view(tensor):
+    """The same values with the first two axes swapped in memory."""
+    return tensor.transpose(0, 1).contiguous().transpose(0, 1)
+
+
+def spread_past_4_gib(*tensors):
+    """Copies in one buffer, whose last rows start more than 2**31 elements in.
+
+    The first tensor has the most rows. Only what is copied is touched.
+    """
+    most = tensors[0].shape[0]
+    room = 2**31 + 2**26
+    buffer = tensors[0].new_empty(room + sum(tensor[0].numel() for tensor in tensors))
+    unit = room // (most - 1) // 64 * 64
+    views, offset = [], 0
+    for tensor in tensors:
+        stride = unit * ((most - 1) // (tensor.shape[0] - 1))
+        assert stride * (tensor.shape[0] - 1) > 2**31
+        inner = tensor.contiguous().stride()[1:]
+        views.append(buffer.as_strided(tensor.shape, (stride, *inner), offset).copy_(tensor))
+        offset += tensor[0].numel()
+    assert offset <= unit
+    return views

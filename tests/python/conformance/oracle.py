@@ -1,0 +1,92 @@
+"""Attention in float64 with plain PyTorch, on the inputs' own device. It shares no code with the
+library."""
+
+import itertools
+import math
+
+import torch
+
+# Of a request: ‖out - exact‖ / ‖exact‖.
+RELATIVE_ERROR = {torch.bfloat16: 0.005, torch.float16: 0.001, torch.float32: 0.0001}
+# One row has fewer values to average over, but must not hide behind the request's others.
+ROW_ALLOWANCE = 4
+SCORES_AT_ONCE = 2**26
+
+
+def empty_result(tokens, heads, width, device):
+    out = torch.zeros(tokens, heads, width, dtype=torch.float64, device=device)
+    return out, torch.full((tokens, heads), -math.inf, dtype=torch.float64, device=device)
+
+
+def attend(q, k, v, scale, causal, out, lse):
+    """One request. k and v are [S, H, D], or [S, D] if the heads share them."""
+    queries, heads, keys = q.shape[0], q.shape[1], k.shape[0]
+    if queries <= 0 or keys == 0:
+        return
+    q, k, v = q.double(), k.double(), v.double()
+    stored = "shd" if k.dim() == 3 else "sd"
+    first_with_keys = max(queries - keys, 0) if causal else 0
+    step = max(SCORES_AT_ONCE // (heads * keys), 1)
+    for start in range(first_with_keys, queries, step):
+        rows = slice(start, start + step)
+        scores = torch.einsum(f"thd,{stored}->hts", q[rows], k) * scale
+        if causal and queries > 1:
+            hidden = torch.ones(scores.shape[1:], dtype=torch.bool, device=q.device)
+            scores.masked_fill_(hidden.triu(keys - queries + start + 1), -math.inf)
+        lse[rows] = scores.logsumexp(-1).T
+        out[rows] = torch.einsum(f"hts,{stored}->thd", scores.softmax(-1), v)
+
+
+def row_ranges(indptr):
+    return [slice(begin, end) for begin, end in itertools.pairwise(indptr.tolist())]
+
+
+def decode(config, q_latent, q_rope, cache, q_indptr, kv_lens, block_table, causal):
+    out, lse = empty_result(*q_latent.shape, q_latent.device)
+    q = torch.cat([q_latent, q_rope], -1)
+    for rows, length, pages in zip(
+        row_ranges(q_indptr), kv_lens.tolist(), block_table, strict=True
+    ):
+        if length > 0:
+            keys = cache[pages[: -(-length // config.page_size)]].flatten(0, 1)[:length]
+            values = keys[:, : config.latent_dim]
+            attend(q[rows], keys, values, config.softmax_scale, causal, out[rows], lse[rows])
+    return out, lse
+
+
+def prefill(config, q, k_nope, k_rope, v, q_indptr, kv_indptr, causal):
+    out, lse = empty_result(q.shape[0], config.heads, config.value_dim, q.device)
+    k = torch.cat([k_nope, k_rope[:, None].expand(-1, config.heads, -1)], -1)
+    for rows, keys in zip(row_ranges(q_indptr), row_ranges(kv_indptr), strict=True):
+        attend(q[rows], k[keys], v[keys], config.softmax_scale, causal, out[rows], lse[rows])
+    return out, lse
+
+
+def assert_right(got, exact, q_indptr, unspecified=()):
+    """Rows without keys must be exactly (0, -inf). `unspecified` rows need only be written."""
+    (out, lse), (exact_out, exact_lse) = got, exact
+    assert (out.shape, lse.shape) == (exact_out.shape, exact_lse.shape)
+    limit = RELATIVE_ERROR[out.dtype]
+    wide = out.double()
+    errors, norms, lse, exact_lse = torch.stack(
+        [(wide - exact_out).square().sum(-1), exact_out.square().sum(-1), lse.double(), exact_lse]
+    ).cpu()
+
+    def require_none(wrong, problem):
+        places = wrong.nonzero().tolist()
+        assert not places, (
+            f"{len(places)} of {wrong.numel()} rows {problem}; (token, head): {places[:8]}; the"
+            f" first has LSE {lse[tuple(places[0])]:.5f} for {exact_lse[tuple(places[0])]:.5f} and"
+            f" relative error {(errors / norms).sqrt()[tuple(places[0])]:.5f}"
+        )
+
+    require_none(errors.isnan() | lse.isnan(), "hold NaN")
+    errors[list(unspecified)] = 0
+    lse[list(unspecified)] = exact_lse[list(unspecified)]
+    close = (lse - exact_lse).abs() <= 0.002 + 0.0001 * exact_lse.abs()
+    require_none(~torch.where(exact_lse.isinf(), lse == exact_lse, close), "have a wrong LSE")
+    require_none(errors > (ROW_ALLOWANCE * limit) ** 2 * norms, "have a wrong output")
+    errors, norms = errors.sum(-1).tolist(), norms.sum(-1).tolist()
+    for request, rows in enumerate(row_ranges(q_indptr)):
+        error, norm = math.sqrt(sum(errors[rows])), math.sqrt(sum(norms[rows]))
+        assert error <= limit * norm, f"request {request} has relative error {error / norm:.5f}"

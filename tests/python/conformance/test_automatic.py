@@ -1,0 +1,97 @@
+"""What a user gets without forcing a kernel."""
+
+import contextlib
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+import torch
+
+import latentia as lt
+
+from .cases import DecodeCase, PrefillCase
+from .harness import Target, assert_same_bits, captured, make_config
+from .test_prefill import HEAD_SIZES
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16], ids=str)
+@pytest.mark.parametrize("sizes", HEAD_SIZES)
+def test_every_model_size_is_served(device, sizes, dtype):
+    """The other tests skip what a kernel refuses; this one does not."""
+    attention = lt.Attention(make_config(heads=4, dtype=dtype, **HEAD_SIZES[sizes]), device)
+    DecodeCase(attention, [1, 2], [70, 9]).verify()
+    PrefillCase(attention, [20, 2], [70, 9]).verify()
+
+
+def test_a_latent_without_a_rotary_part_is_served(device):
+    DecodeCase(lt.Attention(make_config(rope_dim=0), device), [1, 2], [70, 9]).verify()
+
+
+def test_plans_may_change_kernel_from_step_to_step(device):
+    attention = lt.Attention(make_config(heads=8), device)
+    longest = 3000 if device.type == "cuda" else 70
+    for queries in (1, 9, 2, 4, 3, 1):
+        DecodeCase(attention, [queries, 1], [longest, 9]).verify()
+
+
+def test_outputs_are_allocated_when_not_given(device):
+    attention = lt.Attention(make_config(), device)
+    decode, prefill = DecodeCase(attention, [2], [70]), PrefillCase(attention, [2], [70])
+    expected = decode.verify()
+    q_latent = torch.nn.Parameter(decode.q_latent)
+    assert_same_bits(attention.decode(q_latent, decode.q_rope, decode.cache), expected)
+    assert_same_bits(attention.prefill(*prefill.arguments()), prefill.verify())
+
+
+def test_instances_work_side_by_side(device):
+    on_gpu = device.type == "cuda"
+    step = ([1, 2], [5000 if on_gpu else 100, 70])
+    cases = [DecodeCase(lt.Attention(make_config(), device), *step, seed=n) for n in range(3)]
+    expected = [case.verify() for case in cases]
+
+    def serve(case):
+        with torch.cuda.stream(torch.cuda.Stream()) if on_gpu else contextlib.nullcontext():
+            results = [case.run() for _ in range(50 if on_gpu else 3)]
+            case.attention.check()
+        return results
+
+    with ThreadPoolExecutor(len(cases)) as threads:
+        for results, right in zip(threads.map(serve, cases), expected, strict=True):
+            for result in results:
+                assert_same_bits(result, right)
+
+
+@pytest.mark.gpu
+def test_a_captured_decode_that_meets_another_kernels_plan_is_right_or_reported():
+    attention = lt.Attention(make_config(heads=8), "cuda")
+    case = DecodeCase(attention, [1, 1], [3000, 9])
+    case.plan()
+    replay = captured(case.decode, "cuda")
+    case.max_q_len = 64
+    case.plan()
+    replay()
+    try:
+        attention.check()
+    except lt.Error as error:
+        assert "another kernel" in str(error)  # noqa: PT017
+    else:
+        case.assert_right()
+
+
+@pytest.mark.parametrize("causal", [True, False])
+def test_the_oracle_and_the_reference_agree_to_float32_rounding(causal):
+    attention = Target("reference", "decode", "cpu").attention(heads=3, dtype=torch.float32)
+    for kind in (DecodeCase, PrefillCase):
+        case = kind(attention, [3, 5, 1], [70, 2, 0], causal=causal, padding=1)
+        for got, exact in zip(case.run(), case.exact(), strict=True):
+            torch.testing.assert_close(got.double(), exact, rtol=2**-23, atol=1e-12)
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16], ids=str)
+def test_the_reference_reads_and_rounds_every_value_as_torch_does(dtype):
+    every = torch.arange(-(2**15), 2**15).to(torch.int16).view(dtype)
+    a = every[every.isfinite()].view(1, 1, -1)
+    # Halfway between neighbours, which is exact in float64 and must round to even.
+    b = a.roll(1)
+    lse = torch.zeros(1, 1)
+    out, _ = lt.merge(a, lse, b, lse, backend="reference")
+    assert torch.equal(out, ((a.double() + b.double()) / 2).to(dtype))
