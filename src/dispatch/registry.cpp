@@ -8,6 +8,7 @@
 #endif
 
 #ifdef LATENTIA_WITH_HOPPER
+#include "backends/hopper/decode.hpp"
 #endif
 
 namespace latentia::detail {
@@ -21,6 +22,7 @@ void add(std::vector<Entry>& entries, const std::vector<Entry>& more) {
 Registry collect_kernels() {
   Registry registry;
 #ifdef LATENTIA_WITH_HOPPER
+  add(registry.decode, hopper_decode_entries());
 #endif
 
 #ifdef LATENTIA_WITH_CUDA

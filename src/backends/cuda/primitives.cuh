@@ -15,12 +15,23 @@ namespace latentia::detail::gpu {
 constexpr int kWarpThreads = 32;
 constexpr unsigned kAllLanes = 0xffffffffU;
 constexpr float kInfinity = std::numeric_limits<float>::infinity();
+// Where a running maximum starts. It is finite, so that a row with no keys never meets inf - inf.
+constexpr float kLowestMaximum = -1e38F;
 constexpr float kLog2OfE = 1.4426950408889634F;
 constexpr float kLogOf2 = 0.6931471805599453F;
 
 template <class Integer>
 __host__ __device__ constexpr Integer ceil_div(Integer value, Integer divisor) {
   return (value + divisor - 1) / divisor;
+}
+
+// Read anew at each call. Otherwise the compiler hoists everything that depends on it out of
+// loops, and runs out of registers.
+__device__ inline unsigned lane_index() {
+  unsigned lane;
+  asm volatile("mov.u32 %0, %%laneid;" : "=r"(lane));
+  __builtin_assume(lane < kWarpThreads);
+  return lane;
 }
 
 __device__ inline void report(FaultWord* fault, FaultKind kind, int index, int value) {
@@ -31,6 +42,16 @@ __device__ inline float fast_exp2(float exponent) {
   float power;
   asm("ex2.approx.ftz.f32 %0, %1;" : "=f"(power) : "f"(exponent));
   return power;
+}
+
+// What normalises a row whose weights add up to `total`; an empty row stays zero.
+__device__ inline float reciprocal_or_zero(float total) {
+  return total == 0 ? 0 : __fdividef(1, total);
+}
+
+// The LSE of a row whose weights, relative to 2^maximum, add up to `total`.
+__device__ inline float log_sum(float maximum, float total) {
+  return (maximum + __log2f(total)) * kLogOf2;
 }
 
 // Two 16-bit values in a register, `low` at the lower address.
@@ -88,6 +109,14 @@ __device__ inline void sync_threads(int id, int threads) {
 
 __device__ inline void arrive_threads(int id, int threads) {
   asm volatile("bar.arrive %0, %1;" ::"r"(id), "r"(threads) : "memory");
+}
+
+// Predicated, since a branch among running wgmma instructions would serialise them.
+__device__ inline void arrive_threads_if(bool condition, int id, int threads) {
+  asm volatile(
+      "{ .reg .pred go; setp.ne.b32 go, %0, 0; @go bar.arrive %1, %2; }" ::"r"(int{condition}),
+      "r"(id), "r"(threads)
+      : "memory");
 }
 
 // Returns once the stream's previous kernel has finished and its writes can be seen.

@@ -28,10 +28,9 @@ class Barrier {
                  : "memory");
   }
 
-  // Arrives once this thread's copy_async() calls so far have landed.
-  __device__ void arrive_after_copies() {
-    asm volatile("cp.async.mbarrier.arrive.noinc.shared::cta.b64 [%0];" ::"r"(address())
-                 : "memory");
+  // Keeps the phase open until this thread's copy_async() calls so far have landed.
+  __device__ void hold_for_copies() {
+    asm volatile("cp.async.mbarrier.arrive.shared::cta.b64 [%0];" ::"r"(address()) : "memory");
   }
 
   // Waits for the end of the phase with this parity. A new barrier has just ended parity 1.

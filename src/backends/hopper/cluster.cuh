@@ -7,6 +7,8 @@
 
 namespace latentia::detail::hopper {
 
+__device__ inline int cluster_rank() { return static_cast<int>(__clusterRelativeBlockRank()); }
+
 // Where block `rank` keeps what this block keeps at `address`.
 __device__ inline std::uint32_t address_in_block(std::uint32_t address, int rank) {
   std::uint32_t mapped;
@@ -14,9 +16,10 @@ __device__ inline std::uint32_t address_in_block(std::uint32_t address, int rank
   return mapped;
 }
 
-__device__ inline void arrive_in_block(Barrier& barrier, int rank) {
-  asm volatile("mbarrier.arrive.shared::cluster.b64 _, [%0];" ::"r"(
-                   address_in_block(barrier.address(), rank))
+__device__ inline void arrive_in_block(Barrier& barrier, int rank, int arrivals = 1) {
+  asm volatile("mbarrier.arrive.shared::cluster.b64 _, [%0], %1;" ::"r"(
+                   address_in_block(barrier.address(), rank)),
+               "r"(arrivals)
                : "memory");
 }
 

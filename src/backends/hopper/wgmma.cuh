@@ -31,9 +31,12 @@ template <Summed kSummed>
 class SharedOperand {
  public:
   // `panel_bytes` is the distance between panels that lie side by side. It matters to an operand
-  // that is summed down its columns and is wider than one panel.
-  __device__ explicit SharedOperand(std::uint32_t address, std::uint32_t panel_bytes = kChunkBytes)
-      : low_((address & 0x3ffff) / kChunkBytes | panel_bytes / kChunkBytes << 16) {}
+  // that is summed down its columns and is wider than one panel. `group_bytes` is the distance
+  // between a panel's groups of eight rows.
+  __device__ explicit SharedOperand(std::uint32_t address, std::uint32_t panel_bytes = kChunkBytes,
+                                    std::uint32_t group_bytes = kPanelAlignment)
+      : low_((address & 0x3ffff) / kChunkBytes | panel_bytes / kChunkBytes << 16),
+        group_bytes_(group_bytes) {}
 
   __device__ SharedOperand offset(int bytes) const {
     SharedOperand moved = *this;
@@ -43,17 +46,17 @@ class SharedOperand {
 
   // The operand of the product `steps` further along the summed axis, within the panel.
   __device__ SharedOperand step(int steps) const {
-    return offset(steps * kProductDepth * (kSummed == Summed::along_rows ? 2 : kPanelRowBytes));
+    return offset(steps * 2 * (kSummed == Summed::along_rows ? kChunkBytes : group_bytes_));
   }
 
   __device__ std::uint64_t descriptor() const {
-    constexpr std::uint64_t kEightRowStride = 8 * kPanelRowBytes / kChunkBytes;
     constexpr std::uint64_t kSwizzle128 = 1;
-    return kSwizzle128 << 62 | kEightRowStride << 32 | low_;
+    return kSwizzle128 << 62 | std::uint64_t{group_bytes_ / kChunkBytes} << 32 | low_;
   }
 
  private:
   std::uint32_t low_;
+  std::uint32_t group_bytes_;
 };
 
 // Put before a warpgroup's products whenever it has touched their registers.

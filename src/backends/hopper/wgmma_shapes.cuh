@@ -83,6 +83,7 @@ LATENTIA_DEFINE_MULTIPLY(32, 16, "%16", "%17", "%18", "%19", "%20", "%21", "%22"
 LATENTIA_DEFINE_MULTIPLY(64, 32, "%32", "%33", "%34", "%35", "%36", "%37", "%38")
 LATENTIA_DEFINE_MULTIPLY(96, 48, "%48", "%49", "%50", "%51", "%52", "%53", "%54")
 LATENTIA_DEFINE_MULTIPLY(128, 64, "%64", "%65", "%66", "%67", "%68", "%69", "%70")
+LATENTIA_DEFINE_MULTIPLY(192, 96, "%96", "%97", "%98", "%99", "%100", "%101", "%102")
 LATENTIA_DEFINE_MULTIPLY(256, 128, "%128", "%129", "%130", "%131", "%132", "%133", "%134")
 
 }  // namespace latentia::detail::hopper

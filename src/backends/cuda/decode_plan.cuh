@@ -1,0 +1,170 @@
+// How a decode step is shared out over a GPU, and what a decode kernel reads to do its share.
+//
+// A row is one head of one query token, numbered token * heads + head. A unit is up to
+// `unit_rows` consecutive rows of one request. A piece is a unit and a run of its keys. Each of
+// `partitions` workers, a block or a gang of blocks, follows its own list of pieces. Pieces of a
+// unit that was cut write partial results, which a second kernel merges in a fixed order.
+#pragma once
+
+#include <cstddef>
+#include <cstdint>
+
+#include "backends/cuda/primitives.cuh"
+#include "backends/kernel.hpp"
+
+namespace latentia::detail::gpu {
+
+// Divides numbers from 0 to 2^31 - 1 by a multiplication.
+class Divisor {
+ public:
+  Divisor() = default;
+  explicit Divisor(int value) : value_(value) {
+    while ((std::int64_t{1} << shift_) < value) ++shift_;
+    multiplier_ = (((std::uint64_t{1} << shift_) - value) << 32) / value + 1;
+  }
+
+  __device__ int value() const { return value_; }
+  __device__ int quotient(int number) const {
+    return static_cast<int>((__umulhi(number, multiplier_) + number) >> shift_);
+  }
+
+ private:
+  int value_ = 1;
+  std::uint32_t multiplier_ = 1;
+  int shift_ = 0;
+};
+
+struct WorkShape {
+  static constexpr int kMaxPartitions = 512;
+
+  int unit_rows;
+  int partitions;
+  int key_quantum;  // Pieces start at multiples of this many keys, a power of two.
+  int piece_cost;   // What starting and ending a piece costs, in quanta.
+
+  [[nodiscard]] int signature() const { return unit_rows * 2 * kMaxPartitions + partitions; }
+};
+
+struct alignas(64) Piece {
+  static constexpr int kNone = -1;
+
+  const std::int32_t* pages;  // The request's row of the block table.
+  int request;
+  int q_end;  // One past the request's last token.
+  int first_row;
+  int rows;  // Zero only as the first piece of a partition that has no work.
+  int key_begin;
+  int key_end;         // May equal key_begin: the rows are then written as empty.
+  int visible_offset;  // Token t sees the keys below visible_offset + t.
+  int next;            // In `pieces`, or kNone.
+  int part;
+  int parts;
+  int partial_row;  // Where the results go if parts > 1. A unit's parts lie `rows` apart.
+};
+
+struct PlanHeader {
+  int signature;
+  int split_pieces;
+  int first_token;  // Tokens outside this range belong to no request.
+  int end_token;
+};
+
+struct PlanView {
+  PlanHeader* header;
+  Piece* first_pieces;  // One for each partition.
+  Piece* pieces;
+  Piece* split_pieces;  // Copies of those with parts > 1.
+  int signature;
+};
+
+// A [tokens, heads, ...] tensor.
+struct RowTensor {
+  std::byte* data;
+  std::int64_t token_bytes;
+  std::int64_t head_bytes;
+
+  __device__ std::byte* row(int index, const Divisor& heads) const {
+    const int token = heads.quotient(index);
+    return data + token * token_bytes + (index - token * heads.value()) * head_bytes;
+  }
+};
+
+struct DecodeParams {
+  static constexpr int kElementBytes = 2;
+
+  PlanView plan;
+  RowTensor q_latent, q_rope, out, lse;
+  const std::byte* cache;
+  std::int64_t page_bytes;
+  std::int64_t key_bytes;
+  std::byte* partial_out;  // Normalised, and in the output's type.
+  float* partial_lse;
+  FaultWord* fault;
+  Divisor heads;
+  Divisor page_size;
+  int pages;
+  int tokens;
+  int latent_dim;
+  int rope_dim;
+  float scale_log2;  // The softmax scale, for powers of two.
+
+  // False for an idle partition, and for all if a graph replays this decode after a plan for
+  // another kernel, which the merge reports.
+  __device__ bool has_work(const Piece& first) const {
+    const int rows = first.rows;  // Read beside the header, not after it.
+    return (plan.header->signature == plan.signature) & (rows > 0);
+  }
+
+  // The rows to read and write. The planner cannot know where the queries end, so a request that
+  // runs past them is dropped here.
+  __device__ int live_rows(const Piece& piece) const {
+    const int rows = piece.rows;  // Read beside q_end, not after it.
+    return piece.q_end <= tokens ? rows : 0;
+  }
+
+  // Some thread must call this for each piece.
+  __device__ void report_if_dropped(const Piece& piece) const {
+    if (piece.q_end > tokens) report(fault, FaultKind::q_indptr, piece.request, piece.q_end);
+  }
+
+  // `row` counts from the piece's first in these three.
+  __device__ int key_limit(const Piece& piece, int row) const {
+    return min(piece.key_end, piece.visible_offset + heads.quotient(piece.first_row + row));
+  }
+
+  __device__ std::byte* out_row(const Piece& piece, int row) const {
+    if (piece.parts == 1) return out.row(piece.first_row + row, heads);
+    return partial_out + std::int64_t{piece.partial_row + row} * (latent_dim * kElementBytes);
+  }
+
+  __device__ float* lse_of(const Piece& piece, int row) const {
+    if (piece.parts == 1) return reinterpret_cast<float*>(lse.row(piece.first_row + row, heads));
+    return partial_lse + piece.partial_row + row;
+  }
+
+  // The page itself, or -1 and a fault if it is outside the cache.
+  __device__ int checked_page(const Piece& piece, int page) const {
+    if (static_cast<unsigned>(page) < static_cast<unsigned>(pages)) return page;
+    report(fault, FaultKind::page, piece.request, page);
+    return -1;
+  }
+};
+
+// A decode is params(), the caller's attention kernel over `partitions` workers, then finish().
+class DecodePlanner {
+ public:
+  static std::size_t scratch_bytes(const Config& config, const WorkShape& shape);
+
+  DecodePlanner(const KernelContext& context, const WorkShape& shape);
+
+  void plan(const Batch& batch, Stream stream) const;
+  [[nodiscard]] DecodeParams params(const DecodeArgs& args) const;
+  // Merges the units that were cut, and writes the rows that belong to no request.
+  void finish(const DecodeParams& params, Stream stream) const;
+
+ private:
+  KernelContext context_;
+  WorkShape shape_;
+};
+
+}  // namespace latentia::detail::gpu

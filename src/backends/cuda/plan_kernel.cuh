@@ -1,0 +1,349 @@
+// The planner: one block that turns lengths into the pieces of decode_plan.cuh.
+//
+// It lays the units end to end by cost and cuts that line into equal shares. When there are few
+// units and it costs no more, it gives each a whole number of partitions instead, so that no
+// partition starts two pieces.
+#pragma once
+
+#include <climits>
+#include <cub/block/block_scan.cuh>
+
+#include "backends/cuda/decode_plan.cuh"
+
+namespace latentia::detail::gpu {
+
+struct alignas(16) RequestRecord {
+  int first_unit;
+  int first_token;
+  int q_end;
+  int kv_len;
+};
+
+struct UnitRecord {
+  int request;
+  int keys;
+  int first_quantum;  // Where its keys start on the line of costs.
+  int first_piece;
+  int first_split_piece;
+  int partial_row;
+};
+
+struct PlanParams {
+  PlanView plan;
+  RequestRecord* requests;  // These two serve batches that outgrow shared memory.
+  UnitRecord* units;
+  FaultWord* fault;
+  const std::int32_t* q_indptr;
+  const std::int32_t* kv_lens;
+  const std::int32_t* block_table;
+  std::int64_t table_stride;
+  Divisor heads;
+  Divisor unit_rows;
+  Divisor partitions;
+  int quantum_shift;  // Large enough that all costs add up to less than 2^31.
+  int piece_cost;
+  int batch;
+  int max_tokens;
+  int token_budget;  // What the scratch holds. Only overlapping requests can ask for more.
+  int max_keys;
+  int force_splits;
+  bool causal;
+};
+
+class BlockPlanner {
+ public:
+  static constexpr int kThreads = 512;
+  static constexpr int kSharedRecords = 1024;
+  using Scan = cub::BlockScan<int, kThreads, cub::BLOCK_SCAN_WARP_SCANS>;
+
+  struct Shared {
+    RequestRecord requests[kSharedRecords];
+    UnitRecord units[kSharedRecords];
+    int list_heads[WorkShape::kMaxPartitions];
+    Scan::TempStorage scan;
+    int whole_share;
+    int split_pieces;
+    int partial_rows;
+    int end_token;
+  };
+
+  __device__ BlockPlanner(const PlanParams& params, Shared& shared)
+      : params_(params),
+        shared_(shared),
+        thread_(static_cast<int>(threadIdx.x)),
+        requests_(params.batch <= kSharedRecords ? shared.requests : params.requests) {}
+
+  __device__ void run() {
+    static_assert(WorkShape::kMaxPartitions <= kThreads);
+    shared_.list_heads[thread_] = Piece::kNone;
+    if (thread_ == 0) {
+      shared_.split_pieces = shared_.partial_rows = shared_.end_token = 0;
+      shared_.whole_share = INT_MAX;
+    }
+    __syncthreads();
+    wait_for_previous_kernel();
+    let_next_kernel_start();
+    const int first_token = params_.q_indptr[0];
+    read_requests();
+    choose_share(measure_units());
+    count_parts();
+    write_pieces();
+    if (thread_ == 0) {
+      *params_.plan.header = {params_.plan.signature, shared_.split_pieces,
+                              min(max(first_token, 0), shared_.end_token), shared_.end_token};
+    }
+  }
+
+ private:
+  // The sum of `value` over earlier threads and earlier calls; `total` carries the latter.
+  __device__ int sum_before(int value, int& total) {
+    int before;
+    int sum;
+    Scan(shared_.scan).ExclusiveSum(value, before, sum);
+    __syncthreads();
+    before += total;
+    total += sum;
+    return before;
+  }
+
+  // The last record whose `first` is at most `index`.
+  template <class Record>
+  __device__ static int owner(const Record* records, int count, int Record::*first, int index) {
+    int low = 0;
+#pragma unroll 1
+    for (int high = count; high - low > 1;) {
+      const int middle = (low + high) >> 1;
+      const bool is_before = records[middle].*first <= index;
+      low = is_before ? middle : low;
+      high = is_before ? high : middle;
+    }
+    return low;
+  }
+
+  __device__ bool is_range(const RequestRecord& record) const {
+    return 0 <= record.first_token && record.first_token <= record.q_end &&
+           record.q_end <= params_.max_tokens;
+  }
+
+  __device__ int units_of(const RequestRecord& record) const {
+    const int rows = (record.q_end - record.first_token) * params_.heads.value();
+    return params_.unit_rows.quotient(rows + params_.unit_rows.value() - 1);
+  }
+
+  __device__ void read_requests() {
+    bool is_usual = true;
+    bool is_ordered = true;
+#pragma unroll 1
+    for (int request = thread_; request < params_.batch; request += kThreads) {
+      RequestRecord record{request, params_.q_indptr[request], params_.q_indptr[request + 1],
+                           params_.kv_lens[request]};
+      if (record.kv_len < 0 || record.kv_len > params_.max_keys) {
+        report(params_.fault, FaultKind::kv_len, request, record.kv_len);
+        record.kv_len = 0;
+      }
+      is_ordered &= is_range(record);
+      is_usual &= is_ordered && units_of(record) == 1;
+      requests_[request] = record;
+      if (request == params_.batch - 1) shared_.end_token = record.q_end;
+    }
+    unit_count_ = params_.batch;
+    units_are_requests_ = __syncthreads_and(is_usual);
+    if (units_are_requests_) return;
+    if (!__syncthreads_and(is_ordered)) {
+      if (thread_ == 0) repair_ranges();
+      __syncthreads();
+    }
+    unit_count_ = 0;
+#pragma unroll 1
+    for (int request = thread_; request - thread_ < params_.batch; request += kThreads) {
+      const bool exists = request < params_.batch;
+      const int first_unit = sum_before(exists ? units_of(requests_[request]) : 0, unit_count_);
+      if (exists) requests_[request].first_unit = first_unit;
+    }
+    __syncthreads();
+  }
+
+  // After a bad q_indptr. Where requests overlap the earlier one keeps the rows, unless its own
+  // end is the entry that stands out.
+  __device__ void repair_ranges() {
+    const int last_end = shared_.end_token;
+    int claimed = 0;
+    int budget = params_.token_budget;
+    shared_.end_token = 0;
+#pragma unroll 1
+    for (int request = 0; request < params_.batch; ++request) {
+      RequestRecord& record = requests_[request];
+      if (!is_range(record)) {
+        report(params_.fault, FaultKind::q_indptr, request, record.q_end);
+        record.first_token = record.q_end = 0;
+        continue;
+      }
+      const bool stands_out =
+          record.q_end > last_end && requests_[request + 1].q_end >= record.first_token;
+      record.first_token = min(max(record.first_token, claimed), record.q_end);
+      if (record.q_end - record.first_token > budget) record.first_token = record.q_end;
+      budget -= record.q_end - record.first_token;
+      if (!stands_out) claimed = max(claimed, record.q_end);
+      shared_.end_token = max(shared_.end_token, record.q_end);
+    }
+  }
+
+  // The fields that all pieces of a unit share.
+  __device__ Piece describe(int unit, int request) const {
+    const RequestRecord record = requests_[request];
+    const int heads = params_.heads.value();
+    const int unit_rows = params_.unit_rows.value();
+    Piece piece{};
+    piece.pages = params_.block_table + request * params_.table_stride;
+    piece.request = request;
+    piece.q_end = record.q_end;
+    piece.first_row = record.first_token * heads + (unit - record.first_unit) * unit_rows;
+    piece.rows = min(unit_rows, record.q_end * heads - piece.first_row);
+    piece.key_end = record.kv_len;
+    piece.visible_offset = params_.causal ? record.kv_len - record.q_end + 1 : record.kv_len;
+    return piece;
+  }
+
+  __device__ unsigned quanta(int keys) const {
+    return (max(keys - 1, 0) >> params_.quantum_shift) + 1;
+  }
+
+  __device__ int measure_units() {
+    units_ = unit_count_ <= kSharedRecords ? shared_.units : params_.units;
+    int total_cost = 0;
+#pragma unroll 1
+    for (int unit = thread_; unit - thread_ < unit_count_; unit += kThreads) {
+      int cost = 0;
+      if (unit < unit_count_) {
+        const int request = units_are_requests_
+                                ? unit
+                                : owner(requests_, params_.batch, &RequestRecord::first_unit, unit);
+        const Piece piece = describe(unit, request);
+        const int last_token = params_.heads.quotient(piece.first_row + piece.rows - 1);
+        const int keys = max(0, min(piece.key_end, piece.visible_offset + last_token));
+        units_[unit].request = request;
+        units_[unit].keys = keys;
+        cost = params_.piece_cost + static_cast<int>(quanta(keys));
+      }
+      const int start = sum_before(cost, total_cost);
+      if (unit < unit_count_) units_[unit].first_quantum = start + params_.piece_cost;
+    }
+    return total_cost;
+  }
+
+  __device__ void choose_share(int total_cost) {
+    const int partitions = params_.partitions.value();
+    share_ = params_.partitions.quotient(total_cost + partitions - 1);
+    cuts_the_line_ = params_.force_splits == 0;
+    if (!cuts_the_line_ || unit_count_ > partitions) return;
+    // A warp tries each size of whole share, from a little above the even share downwards.
+    constexpr int kSizes = 8;
+    const int warp = thread_ / kWarpThreads;
+    const int size = static_cast<int>(share_) + params_.piece_cost / 2 - warp;
+    if (warp < kSizes && size > 0) {
+      unsigned parts = 0;
+#pragma unroll 1
+      for (int unit = thread_ % kWarpThreads; unit < unit_count_; unit += kWarpThreads) {
+        parts += ceil_div<unsigned>(quanta(units_[unit].keys), size);
+      }
+      parts = __reduce_add_sync(kAllLanes, parts);
+      if (parts <= partitions && thread_ % kWarpThreads == 0) atomicMin(&shared_.whole_share, size);
+    }
+    __syncthreads();
+    cuts_the_line_ = shared_.whole_share == INT_MAX;
+    if (!cuts_the_line_) share_ = shared_.whole_share;
+  }
+
+  __device__ int parts_of(const UnitRecord& record) const {
+    if (params_.force_splits != 0) return params_.force_splits;
+    const unsigned lead = cuts_the_line_ ? record.first_quantum % share_ : 0;
+    return static_cast<int>(ceil_div(lead + quanta(record.keys), share_));
+  }
+
+  __device__ void count_parts() {
+#pragma unroll 1
+    for (int unit = thread_; unit - thread_ < unit_count_; unit += kThreads) {
+      const int parts = unit < unit_count_ ? parts_of(units_[unit]) : 0;
+      if (parts > 1) {
+        // Atomics decide where things are stored and, below, in which order; never what is summed.
+        UnitRecord& record = units_[unit];
+        record.first_split_piece = atomicAdd(&shared_.split_pieces, parts);
+        record.partial_row =
+            atomicAdd(&shared_.partial_rows, parts * describe(unit, record.request).rows);
+      }
+      const int first_piece = sum_before(parts, piece_count_);
+      if (unit < unit_count_) units_[unit].first_piece = first_piece;
+    }
+    __syncthreads();
+  }
+
+  // Fills in a piece's keys, and returns its partition.
+  __device__ int place(Piece& piece, const UnitRecord& record, int index) const {
+    const unsigned unit_quanta = quanta(record.keys);
+    const unsigned part = piece.part;
+    unsigned partition;
+    unsigned begin;
+    unsigned end;
+    if (cuts_the_line_) {
+      partition = record.first_quantum / share_ + part;
+      end = (partition + 1) * share_ - record.first_quantum;
+      begin = part == 0 ? 0 : end - share_;
+    } else {
+      partition = index - params_.partitions.quotient(index) * params_.partitions.value();
+      const unsigned size = unit_quanta / piece.parts;
+      const unsigned larger_parts = unit_quanta - size * piece.parts;
+      begin = part * size + min(part, larger_parts);
+      end = begin + size + (part < larger_parts ? 1 : 0);
+    }
+    const auto key_at = [&](unsigned quantum) {
+      return quantum < unit_quanta ? static_cast<int>(quantum << params_.quantum_shift)
+                                   : record.keys;
+    };
+    piece.key_begin = key_at(begin);
+    piece.key_end = key_at(end);
+    return static_cast<int>(partition);
+  }
+
+  __device__ void write_pieces() {
+#pragma unroll 1
+    for (int index = thread_; index - thread_ < piece_count_; index += kThreads) {
+      Piece piece{};
+      int partition = 0;
+      if (index < piece_count_) {
+        const int unit = owner(units_, unit_count_, &UnitRecord::first_piece, index);
+        const UnitRecord record = units_[unit];
+        const int piece_end = unit + 1 < unit_count_ ? units_[unit + 1].first_piece : piece_count_;
+        piece = describe(unit, record.request);
+        piece.part = index - record.first_piece;
+        piece.parts = piece_end - record.first_piece;
+        partition = place(piece, record, index);
+        piece.next = atomicExch(&shared_.list_heads[partition], index);
+        if (piece.parts > 1) {
+          piece.partial_row = record.partial_row + piece.part * piece.rows;
+          params_.plan.split_pieces[record.first_split_piece + piece.part] = piece;
+        }
+        params_.plan.pieces[index] = piece;
+      }
+      __syncthreads();
+      // A copy, so that a block finds its first piece with one read.
+      if (shared_.list_heads[partition] == index) params_.plan.first_pieces[partition] = piece;
+      __syncthreads();
+    }
+    if (thread_ < params_.partitions.value() && shared_.list_heads[thread_] == Piece::kNone) {
+      params_.plan.first_pieces[thread_].rows = 0;
+    }
+  }
+
+  const PlanParams& params_;
+  Shared& shared_;
+  const int thread_;
+  RequestRecord* const requests_;
+  UnitRecord* units_ = nullptr;
+  int unit_count_ = 0;
+  int piece_count_ = 0;
+  unsigned share_ = 0;  // In quanta.
+  bool units_are_requests_ = false;
+  bool cuts_the_line_ = false;
+};
+
+}  // namespace latentia::detail::gpu

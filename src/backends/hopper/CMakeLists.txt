@@ -1,0 +1,1 @@
+latentia_cuda_sources(hopper_decode HOPPER decode.cu)
