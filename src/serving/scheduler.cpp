@@ -90,13 +90,13 @@ bool Scheduler::admit() {
   Entry& entry = waiting_.back();
   const TraceRequest& request = request_of(entry);
   const int page_size = layout_.config.page_size;
-  entry.keys = page_keys(request, trace_->block_size, page_size);
+  const auto keys = page_keys(request, trace_->block_size, page_size);
   // The prompt's last token is always computed: it gives the first output.
   const std::size_t shareable =
-      std::min<std::size_t>(entry.keys.size(), (request.input_length - 1) / page_size);
+      std::min<std::size_t>(keys.size(), (request.input_length - 1) / page_size);
   try {
-    auto allocation = pool_->allocate(static_cast<int>(pages_for(request)),
-                                      std::span(entry.keys).first(shareable));
+    auto allocation =
+        pool_->allocate(static_cast<int>(pages_for(request)), std::span(keys).first(shareable));
     entry.pages = std::move(allocation.pages);
     entry.cached = allocation.shared * page_size;
   } catch (const PoolFull&) {
@@ -104,6 +104,10 @@ bool Scheduler::admit() {
     pool_full_ = true;
     return false;
   }
+  // The next request enters no earlier than the step that ends this prompt, and a step appends all
+  // its tokens before any attends. So the pages are written by the time that they are shared.
+  for (std::size_t page = 0; page < keys.size(); ++page)
+    pool_->publish(entry.pages[page], keys[page]);
   totals_.prompt_tokens += request.input_length;
   totals_.shared_tokens += entry.cached;
   running_.push_back(std::move(entry));
@@ -126,11 +130,6 @@ void Scheduler::write(Entry& entry, int count, StepWriter& writer, std::vector<P
   const auto ids = writer.add(entry.pages, entry.cached, count);
   for (int index = 0; index < count; ++index) {
     ids[index] = token_id(request, trace_->block_size, entry.cached + index, vocabulary_);
-  }
-  const int page_size = layout_.config.page_size;
-  const int full_pages = std::min(end / page_size, static_cast<int>(entry.keys.size()));
-  for (int page = entry.cached / page_size; page < full_pages; ++page) {
-    pool_->publish(entry.pages[page], entry.keys[page]);
   }
   entry.cached = end;
   totals_.computed_tokens += count;

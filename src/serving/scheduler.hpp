@@ -66,7 +66,6 @@ class Scheduler {
     int request = 0;
     int probe = kNoProbe;  // The first computed token from this position on.
     int cached = 0;
-    std::vector<PagePool::Key> keys;  // Of the pages that the prompt fills.
     std::vector<std::int32_t> pages;
   };
 

@@ -51,8 +51,8 @@ std::span<std::int32_t> StepWriter::add(std::span<const std::int32_t> pages, int
            std::to_string(config.max_context));
   }
   if (length > std::ssize(pages) * config.page_size) {
-    refuse("has " + std::to_string(length) + " tokens but only " + std::to_string(pages.size()) +
-           " pages of " + std::to_string(config.page_size));
+    refuse("has " + std::to_string(length) + " tokens but pages for " +
+           std::to_string(pages.size() * config.page_size));
   }
 
   if (shape_.new_table) {
