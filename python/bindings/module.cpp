@@ -7,6 +7,8 @@ namespace latentia::python {
 
 void bind_dispatch(nb::module_& module);
 void bind_attention(nb::module_& module);
+void bind_serving(nb::module_& module);
+void bind_memory(nb::module_& module);
 void bind_model(nb::module_& module);
 void bind_step(nb::module_& module);
 
@@ -20,6 +22,8 @@ NB_MODULE(_core, module) {  // NOLINT(performance-unnecessary-value-param)
 
   bind_dispatch(module);
   bind_attention(module);
+  bind_serving(module);
+  bind_memory(module);
   bind_model(module);
   bind_step(module);
 }

@@ -2,11 +2,15 @@
 
 from latentia._attention import Attention, merge, workspace_bytes
 from latentia._config import Config
-from latentia._core import Error
+from latentia._core import Error, PagePool, PoolFull
 from latentia._dispatch import KernelReport, explain
 from latentia._layer import Layer
 from latentia._model import Model
 from latentia._phase_timer import PhaseTimer
+from latentia._runtime.executor import StepInputs
+from latentia._runtime.runtime import Runtime
+from latentia._runtime.shapes import Request, SkippedWarmUp
+from latentia._sizing import Budget, CacheSize, PoolSize, size_cache
 from latentia._step import Step
 from latentia._step_buffers import step_workspace_bytes
 
@@ -14,15 +18,25 @@ __version__ = "0.1.0"
 
 __all__ = [
     "Attention",
+    "Budget",
+    "CacheSize",
     "Config",
     "Error",
     "KernelReport",
     "Layer",
     "Model",
+    "PagePool",
     "PhaseTimer",
+    "PoolFull",
+    "PoolSize",
+    "Request",
+    "Runtime",
+    "SkippedWarmUp",
     "Step",
+    "StepInputs",
     "explain",
     "merge",
+    "size_cache",
     "step_workspace_bytes",
     "workspace_bytes",
 ]

@@ -1,4 +1,5 @@
 import enum
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 import torch
@@ -157,3 +158,89 @@ class StepPlanner:
         self, config: Config, costs: FormCosts, form: Form | None, chunk_tokens: int
     ) -> None: ...
     def plan(self, q_lens: list[int], kv_lens: list[int], /) -> StepPlan: ...
+
+class PoolFull(Error): ...
+
+class PagePool:
+    def __init__(self, pages: int) -> None: ...
+    def allocate(self, count: int, prefix: Sequence[int] = ()) -> tuple[list[int], int]: ...
+    def publish(self, page: int, key: int) -> None: ...
+    def retain(self, pages: Sequence[int]) -> None: ...
+    def release(self, pages: Sequence[int]) -> None: ...
+    @property
+    def pages(self) -> int: ...
+    @property
+    def used(self) -> int: ...
+    @property
+    def peak_used(self) -> int: ...
+    @property
+    def available(self) -> int: ...
+
+def size_cache(
+    model: Model, config: Config, budget: object, total: int, workspace: int, activations: int, /
+) -> dict[str, Any]: ...
+
+class StepShape:
+    batch: int
+    q_lens: list[int]
+    kv_lens: list[int]
+    tokens: int
+    max_q_len: int
+    new_table: bool
+
+class StepLayout:
+    table_width: int
+    q_indptr: int
+    kv_lens: int
+    token_ids: int
+    positions: int
+    slots: int
+    block_table: int
+    size: int
+    def __init__(self, config: Config, /) -> None: ...
+    def write(self, pages: int, requests: Iterable[object], buffer: Tensor, /) -> StepShape: ...
+
+class Trace:
+    @staticmethod
+    def read(path: bytes, block_size: int, limit: int, /) -> Trace: ...
+    @staticmethod
+    def built_in(requests: int, /) -> Trace: ...
+    def line(self, request: int, /) -> int: ...
+    def cached_lengths(self) -> list[int]: ...
+    def write_token_ids(self, request: int, vocabulary: int, out: Tensor, /) -> None: ...
+
+class Probe:
+    request: int
+    position: int
+    batch_row: int
+    token_row: int
+
+class ScheduledStep:
+    shape: StepShape
+    probes: list[Probe]
+
+class SkippedRequest:
+    line: int
+    reason: str
+
+class ServedTotals:
+    requests: int
+    prompt_tokens: int
+    shared_tokens: int
+    output_tokens: int
+    computed_tokens: int
+
+class Scheduler:
+    skipped: list[SkippedRequest]
+    totals: ServedTotals
+    def __init__(
+        self,
+        trace: Trace,
+        layout: StepLayout,
+        pool: PagePool,
+        vocabulary: int,
+        probes: int,
+        seed: int,
+        /,
+    ) -> None: ...
+    def next(self, buffer: Tensor, /) -> ScheduledStep | None: ...

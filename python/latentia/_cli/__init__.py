@@ -11,7 +11,10 @@ import torch
 
 import latentia
 
-COMMANDS: dict[str, str] = {}
+COMMANDS: dict[str, str] = {
+    "replay": "serve a request trace through one attention layer",
+    "size": "divide memory between the workspace and the cache",
+}
 
 CHECK_FAILED = 1
 BAD_INPUT = 2

@@ -1,0 +1,1 @@
+"""Serves a request trace through one attention layer."""

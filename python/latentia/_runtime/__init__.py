@@ -1,0 +1,1 @@
+"""Start-up and step execution for a caller's forward function."""

@@ -1,0 +1,245 @@
+"""Runs steps over one set of caches, with the host a few steps ahead of the device."""
+
+import contextlib
+from collections import deque
+from collections.abc import Callable, Iterable, Iterator
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+import torch
+
+from latentia import _core
+from latentia._core import Error
+from latentia._phase_timer import PhaseTimer
+from latentia._runtime.shapes import GraphShape, Request
+from latentia._step import Step
+
+# Enough to hide the planning of a prompt's step behind shorter steps.
+_STEPS_IN_FLIGHT = 4
+
+
+@dataclass(frozen=True, kw_only=True)
+class StepInputs:
+    """What a forward function gets. The step is already planned; tensors are int32 on the device.
+
+    Under a graph the batch is padded: requests of length 0, and tokens with id 0 and slot -1.
+    """
+
+    token_ids: torch.Tensor
+    positions: torch.Tensor
+    slots: torch.Tensor
+    q_indptr: torch.Tensor
+    kv_lens: torch.Tensor
+    block_table: torch.Tensor
+    caches: tuple[torch.Tensor, ...]
+    """One for each MLA layer."""
+    indexer_caches: tuple[torch.Tensor, ...]
+    """uint8 [pages, page_size, row bytes], one for each layer with an indexer."""
+
+
+Forward = Callable[[StepInputs], torch.Tensor]
+
+
+class _Graph(NamedTuple):
+    graph: torch.cuda.CUDAGraph
+    timer: PhaseTimer | None
+    kernel: str
+
+
+@dataclass
+class _Lane:
+    """What a step in flight has to itself."""
+
+    host: torch.Tensor
+    finished: torch.cuda.Event | None
+    timer: PhaseTimer | None
+    graphs: dict[GraphShape, _Graph] = field(default_factory=dict)
+    unread: PhaseTimer | None = None
+
+
+class Executor:
+    def __init__(
+        self,
+        step: Step,
+        forward: Forward,
+        caches: tuple[torch.Tensor, ...],
+        indexer_caches: tuple[torch.Tensor, ...],
+        timed: bool,
+    ) -> None:
+        self.step = step
+        self.caches, self.indexer_caches = caches, indexer_caches
+        self.layout = layout = _core.StepLayout(step.attention.config)
+        self.graph_steps = 0
+        self.decode_kernel = step.attention.decode_kernel
+        """That of the latest step."""
+        self._forward = forward
+        self._device = device = step.attention.device
+        self._buffer = torch.zeros(layout.size, dtype=torch.int32, device=device)
+        self.block_table = self._buffer[layout.block_table :].view(-1, layout.table_width)
+        on_gpu = device.type == "cuda"
+        self._lanes = deque(
+            _Lane(
+                host=torch.zeros(layout.size, dtype=torch.int32, device="cpu", pin_memory=on_gpu),
+                finished=torch.cuda.Event() if on_gpu else None,
+                timer=PhaseTimer(device) if timed else None,
+            )
+            for _ in range(_STEPS_IN_FLIGHT if on_gpu else 1)
+        )
+        self._timings: list[dict[str, float]] = []
+        self.shapes: list[GraphShape] = []
+        self._graph_pool = torch.cuda.graph_pool_handle() if on_gpu else None
+        self._graph_output: torch.Tensor | None = None
+
+    def next_buffer(self) -> torch.Tensor:
+        """Where to write the next step. It waits only for the step that last used the buffer."""
+        self._drain(self._lanes[0])
+        return self._lanes[0].host
+
+    def write(self, requests: Iterable[Request]) -> _core.StepShape:
+        return self.layout.write(len(self.caches[0]), requests, self.next_buffer())
+
+    @torch.no_grad()
+    def launch(self, shape: _core.StepShape) -> torch.Tensor:
+        """Runs the step that is in `next_buffer()`."""
+        lane = self._lanes[0]
+        self._lanes.rotate(-1)
+        try:
+            self._upload(lane, shape)
+            padded = self._graph_for(shape)
+            if padded is None:
+                return self._run_eagerly(lane, shape)
+            graph, lane.unread, self.decode_kernel = lane.graphs[padded]
+            graph.replay()
+            self.graph_steps += 1
+            assert self._graph_output is not None
+            return self._graph_output[: shape.tokens]
+        finally:
+            if lane.finished is not None:
+                lane.finished.record()
+
+    def timings(self) -> list[dict[str, float]]:
+        for lane in self._lanes:
+            self._drain(lane)
+        timings, self._timings = self._timings, []
+        return timings
+
+    @torch.no_grad()
+    def capture(self, shapes: Iterable[GraphShape], stream: torch.cuda.Stream) -> None:
+        """Warms up and captures each shape, the largest first, on a step of padding alone."""
+        self._upload(self._lanes[0], self.write([]))
+        for shape in shapes:
+            try:
+                self._capture(shape, stream)
+            except torch.cuda.OutOfMemoryError:
+                shape.warn_skipped("the device is out of memory")
+            else:
+                self.shapes = sorted([*self.shapes, shape])
+        torch.cuda.synchronize(self._device)
+
+    def _capture(self, shape: GraphShape, stream: torch.cuda.Stream) -> None:
+        inputs = self._inputs(shape.batch, shape.tokens)
+
+        def plan() -> None:
+            self.step.plan_decode(
+                inputs.q_indptr,
+                inputs.kv_lens,
+                inputs.block_table,
+                tokens=shape.tokens,
+                max_q_len=shape.q_len,
+                positions=inputs.positions,
+                slots=inputs.slots,
+            )
+
+        warm = self._plan_and_forward(plan, inputs, None)
+        if self._graph_output is None:
+            # With one output for all graphs, their memory is that of the largest.
+            self._graph_output = torch.empty_like(warm, memory_format=torch.contiguous_format)
+        output = self._graph_output[: shape.tokens]
+        stream.wait_stream(torch.cuda.current_stream())
+        with torch.cuda.stream(stream):
+            if not self.shapes:
+                # Libraries set up a workspace for each stream on first use.
+                output.copy_(self._plan_and_forward(plan, inputs, None))
+                stream.synchronize()
+            captured = None
+            for lane in self._lanes:
+                # A replay overwrites its graph's timing events, so timed lanes cannot share one.
+                if captured is None or lane.timer is not None:
+                    timer = None if lane.timer is None else PhaseTimer(self._device)
+                    graph = torch.cuda.CUDAGraph()
+                    graph.capture_begin(self._graph_pool)
+                    try:
+                        output.copy_(self._plan_and_forward(plan, inputs, timer))
+                    finally:
+                        graph.capture_end()
+                    captured = _Graph(graph, timer, self.step.attention.decode_kernel)
+                lane.graphs[shape] = captured
+
+    def _graph_for(self, shape: _core.StepShape) -> GraphShape | None:
+        q_len, batch = shape.max_q_len, shape.batch
+        return next((fit for fit in self.shapes if fit.q_len >= q_len and fit.batch >= batch), None)
+
+    def _run_eagerly(self, lane: _Lane, shape: _core.StepShape) -> torch.Tensor:
+        inputs = self._inputs(shape.batch, shape.tokens)
+
+        def plan() -> None:
+            self.step.plan(
+                shape.q_lens,
+                shape.kv_lens,
+                inputs.block_table,
+                positions=inputs.positions,
+                slots=inputs.slots,
+            )
+
+        output = self._plan_and_forward(plan, inputs, lane.timer)
+        lane.unread, self.decode_kernel = lane.timer, self.step.attention.decode_kernel
+        return output
+
+    def _plan_and_forward(
+        self, plan: Callable[[], None], inputs: StepInputs, timer: PhaseTimer | None
+    ) -> torch.Tensor:
+        with self._timed_by(timer):
+            plan()
+            if timer is not None:
+                timer(None)
+            output = self._forward(inputs)
+        if not isinstance(output, torch.Tensor) or output.shape[:1] != inputs.token_ids.shape:
+            raise Error("forward must return one tensor with a row for each of inputs.token_ids")
+        return output
+
+    @contextlib.contextmanager
+    def _timed_by(self, timer: PhaseTimer | None) -> Iterator[None]:
+        own_hook = self.step.on_phase
+        if timer is not None:
+            timer.reset()
+            timer("attention")  # Planning counts as attention.
+            self.step.on_phase = timer
+        try:
+            yield
+        finally:
+            self.step.on_phase = own_hook
+
+    def _upload(self, lane: _Lane, shape: _core.StepShape) -> None:
+        rows = shape.batch if shape.new_table else 0
+        end = self.layout.block_table + rows * self.layout.table_width
+        self._buffer[:end].copy_(lane.host[:end], non_blocking=True)
+
+    def _drain(self, lane: _Lane) -> None:
+        if lane.finished is not None:
+            lane.finished.synchronize()
+        if lane.unread is not None:
+            self._timings.append(lane.unread.seconds())
+            lane.unread = None
+
+    def _inputs(self, batch: int, tokens: int) -> StepInputs:
+        buffer, layout = self._buffer, self.layout
+        return StepInputs(
+            token_ids=buffer.narrow(0, layout.token_ids, tokens),
+            positions=buffer.narrow(0, layout.positions, tokens),
+            slots=buffer.narrow(0, layout.slots, tokens),
+            q_indptr=buffer.narrow(0, layout.q_indptr, batch + 1),
+            kv_lens=buffer.narrow(0, layout.kv_lens, batch),
+            block_table=self.block_table[:batch],
+            caches=self.caches,
+            indexer_caches=self.indexer_caches,
+        )

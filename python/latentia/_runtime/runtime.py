@@ -1,0 +1,195 @@
+import contextlib
+import dataclasses
+from collections.abc import Iterable, Sequence
+from typing import Any
+
+import torch
+
+from latentia._attention import Attention
+from latentia._config import Config
+from latentia._core import Error, PagePool
+from latentia._device import DeviceLike
+from latentia._model import Model
+from latentia._runtime.executor import Executor, Forward
+from latentia._runtime.shapes import GraphShape, Request, graph_shapes, largest_step
+from latentia._sizing import Budget, CacheSize, divide_budget
+from latentia._step import Step
+
+# PyTorch serves tensors of up to 1 MiB from a pool of their own, which large steps hardly touch.
+_SMALL_TENSOR_BYTES = 2**20
+_SMALL_TENSORS = 32
+
+
+@dataclasses.dataclass(frozen=True)
+class _Started:
+    executor: Executor
+    size: CacheSize
+    pool: PagePool
+    allocations_at_lock: int
+
+
+class Runtime:
+    """Owns the workspace, the cache, the page pool and the CUDA graphs of a forward function.
+
+    Building it reserves the workspace and checks the kernels. Build the layers on its `step`, call
+    `start`, then `run` each step. `form` and `chunk_tokens` are `Step`'s; `options` go to
+    `Attention`.
+    """
+
+    def __init__(
+        self,
+        model: Model,
+        config: Config,
+        device: DeviceLike,
+        *,
+        form: str = "auto",
+        chunk_tokens: int | None = None,
+        **options: Any,
+    ) -> None:
+        self.model = model
+        self.attention = Attention(config, device, None, **options)
+        self.step = Step(self.attention, form=form, chunk_tokens=chunk_tokens)
+        self._device = self.attention.device
+        self._on_gpu = self._device.type == "cuda"
+        self._capture_stream = torch.cuda.Stream(self._device) if self._on_gpu else None
+        self._started: _Started | None = None
+
+    def start(
+        self,
+        forward: Forward,
+        budget: Budget | None = None,
+        *,
+        batch_buckets: Iterable[int] | None = None,
+        draft_length: int = 0,
+        timed: bool = False,
+    ) -> CacheSize:
+        """Measures the largest step, sizes and allocates the cache, captures graphs, and locks.
+
+        `forward` maps `StepInputs` to a tensor with a row for each token. If this raises, nothing
+        is kept and it can be called again. With `timed`, `timings` has each step's phases.
+        """
+        if self._started is not None:
+            raise Error("the runtime has started already; close it first")
+        budget = budget or Budget()
+        config = self.attention.config
+        workspace = len(self.attention.workspace) + len(self.step.workspace)
+        # Refuses bad settings before any work, and tells which pools the trial needs.
+        pools = divide_budget(self.model, config, self._device, budget, workspace, 0, workspace)
+        if budget.context_parallel != 1:
+            raise Error("Runtime keeps all of a request on one rank; context_parallel must be 1")
+        shapes = graph_shapes(config, batch_buckets, draft_length)
+
+        with self._on_device():
+            before = self._held_bytes()
+            activations = self._trial(forward, pools, shapes[:1], timed)
+            taken = workspace + self._held_bytes() - before
+            size = divide_budget(
+                self.model, config, self._device, budget, workspace, activations, taken
+            )
+            caches = self._allocate(size, [pool.pages for pool in size.pools])
+            executor = Executor(self.step, forward, *caches, timed)
+            if self._capture_stream is not None:
+                executor.capture(shapes, self._capture_stream)
+                self._hold(before + activations + sum(pool.bytes for pool in size.pools))
+        self._started = _Started(executor, size, PagePool(size.pages), self._allocations())
+        return size
+
+    def run(self, requests: Iterable[Request]) -> torch.Tensor:
+        """Runs a step without waiting for it. The result is valid until the next step."""
+        executor = self._state.executor
+        with self._on_device():
+            return executor.launch(executor.write(requests))
+
+    def timings(self) -> list[dict[str, float]]:
+        """Waits, and returns the seconds in each phase of each step since the last call."""
+        return self._state.executor.timings()
+
+    def close(self) -> None:
+        """Gives up the cache and the graphs. The workspace stays, and `start` works again."""
+        if self._on_gpu:
+            torch.cuda.synchronize(self._device)
+        self._started = None
+
+    @property
+    def size(self) -> CacheSize:
+        return self._state.size
+
+    @property
+    def pool(self) -> PagePool:
+        return self._state.pool
+
+    @property
+    def caches(self) -> tuple[torch.Tensor, ...]:
+        return self._state.executor.caches
+
+    @property
+    def graphs(self) -> list[tuple[int, int]]:
+        """The batch size and draft length of each captured graph."""
+        return [(shape.batch, shape.q_len - 1) for shape in self._state.executor.shapes]
+
+    @property
+    def allocations_after_lock(self) -> int:
+        """How often PyTorch has asked this GPU for memory since `start`, for anyone."""
+        return self._allocations() - self._state.allocations_at_lock
+
+    @property
+    def _state(self) -> _Started:
+        if self._started is None:
+            raise Error("the runtime has not started; call start(forward) first")
+        return self._started
+
+    def _trial(
+        self, forward: Forward, size: CacheSize, shapes: list[GraphShape], timed: bool
+    ) -> int:
+        """What the largest graph and the largest step need, beside the workspace and the cache."""
+        requests, pages = largest_step(self.attention.config)
+        caches = self._allocate(size, [pages] * len(size.pools))
+        before = self._held_bytes()
+        executor = Executor(self.step, forward, *caches, timed)
+        if self._capture_stream is not None:
+            executor.capture(shapes, self._capture_stream)
+        executor.launch(executor.write(requests))
+        self.attention.check()
+        if not self._on_gpu:
+            return 0
+        small_tensors = _SMALL_TENSORS * _SMALL_TENSOR_BYTES
+        return torch.cuda.memory_reserved(self._device) - before + small_tensors
+
+    def _allocate(
+        self, size: CacheSize, pages: Sequence[int]
+    ) -> tuple[tuple[torch.Tensor, ...], tuple[torch.Tensor, ...]]:
+        caches = tuple(self.attention.new_cache(pages[0]) for _ in range(size.pools[0].layers))
+        page_size = self.attention.config.page_size
+        indexer_caches = tuple(
+            self._empty(pages[1], page_size, pool.row_bytes).zero_()
+            for pool in size.pools[1:]
+            for _ in range(pool.layers)
+        )
+        return caches, indexer_caches
+
+    def _hold(self, total: int) -> None:
+        """Leaves PyTorch's allocator with `total` bytes, so that no step has to ask the driver.
+
+        What is free is one block, which steps of any size can divide.
+        """
+        missing = total - self._held_bytes() - _SMALL_TENSORS * _SMALL_TENSOR_BYTES
+        blocks = [self._empty(_SMALL_TENSOR_BYTES) for _ in range(_SMALL_TENSORS)]
+        blocks.append(self._empty(max(missing, 0)))
+
+    def _empty(self, *shape: int) -> torch.Tensor:
+        return torch.empty(shape, dtype=torch.uint8, device=self._device)
+
+    def _held_bytes(self) -> int:
+        """What PyTorch holds of the GPU once it has given back all that it can."""
+        if not self._on_gpu:
+            return 0
+        torch.cuda.empty_cache()
+        return torch.cuda.memory_reserved(self._device)
+
+    def _allocations(self) -> int:
+        if not self._on_gpu:
+            return 0
+        return int(torch.cuda.memory_stats(self._device)["num_device_alloc"])
+
+    def _on_device(self) -> contextlib.AbstractContextManager[object]:
+        return torch.cuda.device(self._device) if self._on_gpu else contextlib.nullcontext()

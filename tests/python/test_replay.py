@@ -1,0 +1,164 @@
+import json
+
+import pytest
+
+import latentia as lt
+from latentia._cli import main
+from latentia._runtime.executor import Executor
+
+DEVICES = ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)]
+CONFIG = {
+    "hidden_size": 64,
+    "num_hidden_layers": 4,
+    "num_attention_heads": 4,
+    "q_lora_rank": 32,
+    "kv_lora_rank": 512,
+    "qk_nope_head_dim": 128,
+    "qk_rope_head_dim": 64,
+    "v_head_dim": 128,
+    "max_position_embeddings": 1000,
+}
+TRACE = """timestamp,input_length,output_length,hash_ids
+0,150,6,"[1, 2, 3]"
+1,140,9,"[1, 2, 4]"
+2,5000,1,[]
+3,70,12,"[5, 2]"
+4,400,1,[]
+"""
+
+
+@pytest.fixture
+def replay(tmp_path, capsys):
+    def run(*options, trace=TRACE, device="cpu", **changes):
+        (tmp_path / "config.json").write_text(json.dumps(CONFIG | changes))
+        (tmp_path / "trace.csv").write_text(trace)
+        arguments = f"--tensor-parallel 2 --block-size 64 --page-size 16 --device {device}".split()
+        arguments += ["--max-tokens", "96", "--max-batch", "4", "--model", str(tmp_path)]
+        status = main(["replay", str(tmp_path / "trace.csv"), *arguments, *options])
+        out, error = capsys.readouterr()
+        return status, json.loads(out) if "--json" in options else out, error
+
+    return run
+
+
+@pytest.mark.parametrize("device", DEVICES)
+@pytest.mark.parametrize("form", ["auto", "absorbed"])
+def test_serves_shares_and_skips(replay, device, form):
+    cache = f"--cache-size={16 * 16 * 1152}"
+    status, report, error = replay(
+        "--json", cache, "--dtype=bfloat16", "--form", form, device=device
+    )
+    assert (status, report["version"], report["check"]["outputs"]) == (0, 1, 3)
+    assert report["requests"] == {
+        "served": 3,
+        "skipped": [
+            {"line": 4, "reason": "its 5000 tokens pass the context limit of 1000"},
+            {"line": 6, "reason": "it needs 25 pages and the pool has 16"},
+        ],
+        "prompt_tokens": 360,
+        "output_tokens": 27,
+        "prefix_hit_tokens": 128,
+        "prefix_hit_rate": 128 / 360,
+    }
+    assert "skipping line 6" in error
+    assert report["pages"] == {"total": 16, "peak": 16, "leaked": 0}
+    steps = report["steps"]
+    assert steps["all"]["tokens"] == 360 - 128 + 27 - 3
+    assert steps["from_graphs"] == (steps["decode"]["steps"] if device == "cuda" else 0)
+    if device == "cuda":
+        assert report["memory"]["allocations_after_lock"] == 0
+
+
+@pytest.mark.parametrize(
+    "changes",
+    [
+        {"q_lora_rank": None, "attention_bias": True, "rope_interleave": False},
+        {"mla_use_nope": True, "mla_use_output_gate": True},
+        {"index_head_dim": 128, "rope_scaling": {"type": "yarn", "factor": 4}},
+    ],
+)
+def test_other_kinds_of_layer_pass_the_check(replay, changes):
+    status, out, _ = replay("--requests=2", **changes)
+    assert status == 0
+    assert "passed: 2 outputs" in out
+    assert "attention alone" in " ".join(out.split())
+
+
+def test_rates_follow_from_the_work_that_was_done(replay):
+    trace = "input_length,output_length\n10,3\n"
+    steps = replay("--json", "--form=absorbed", "--dtype=bfloat16", trace=trace)[1]["steps"]["all"]
+    seconds, pairs = steps["attention_seconds"], 12 * 13 // 2
+    assert steps["attention_tflops"] * seconds * 1e12 == pytest.approx(pairs * 2 * 2 * 1088)
+    moved = (10 + 11 + 12) * 1152 + 12 * 2 * 1088 * 2
+    assert steps["attention_gigabytes_per_second"] * seconds * 1e9 == pytest.approx(moved)
+
+
+def use_a_neighbours_page(executor, shape):
+    table = executor.next_buffer()[executor.layout.block_table :]
+    table[0] = table[1]
+
+
+def lose_a_pages_writes(executor, shape):
+    slots = executor.next_buffer()[executor.layout.slots :][: shape.tokens]
+    slots[slots // 16 == 1] = -1
+
+
+@pytest.mark.parametrize("fault", [use_a_neighbours_page, lose_a_pages_writes])
+def test_the_check_finds_a_wrong_page(replay, monkeypatch, fault):
+    launch = Executor.launch
+
+    def faulty(executor, shape):
+        fault(executor, shape)
+        return launch(executor, shape)
+
+    monkeypatch.setattr(Executor, "launch", faulty)
+    status, out, _ = replay(trace="input_length,output_length\n900,2\n")
+    assert status == 1
+    assert "FAILED" in out
+    assert "line 2, token 900" in out
+
+
+@pytest.mark.parametrize("factor", [1.05, float("nan")])
+def test_the_check_finds_a_wrong_output(replay, monkeypatch, factor):
+    forward = lt.Layer.forward
+    monkeypatch.setattr(lt.Layer, "forward", lambda *arguments: forward(*arguments) * factor)
+    status, report, _ = replay("--json", "--requests=1")
+    assert (status, len(report["check"]["mismatches"])) == (1, 1)
+    assert report["check"]["worst_cache_error"] < 1e-4
+
+
+@pytest.mark.parametrize(
+    ("options", "trace", "message"),
+    [
+        ([], TRACE + "5,many,1,[]\n", 'trace.csv: line 7: input_length is "many"'),
+        ([], "input_length,output_length\n2000,1\n", "no request fits"),
+        (["--cache-size=40KiB"], TRACE, "no request fits"),
+        (["--budget=1KiB"], TRACE, "the minimum is"),
+        (["--model=llama"], TRACE, "not a file, a folder or a preset"),
+    ],
+)
+def test_bad_input_is_one_line_and_status_2(replay, options, trace, message):
+    status, out, error = replay(*options, trace=trace)
+    assert (status, out) == (2, "")
+    assert message in error.splitlines()[-1]
+
+
+def test_the_built_in_workload_shares_prefixes(tmp_path, capsys):
+    (tmp_path / "config.json").write_text(json.dumps(CONFIG | {"num_attention_heads": 1}))
+    assert main(["replay", "--requests=3", "--json", "--model", str(tmp_path)]) == 0
+    requests = json.loads(capsys.readouterr().out)["requests"]
+    assert requests["served"] == 3
+    assert requests["prefix_hit_tokens"] >= 2 * 256
+
+
+def test_size_accounts_for_every_byte(capsys):
+    options = "size deepseek-v3.2 --tensor-parallel 8 --budget 40GiB --cache-format fp8_block"
+    assert main([*options.split(), "--activations=1GB", "--average-length=8000", "--json"]) == 0
+    size = json.loads(capsys.readouterr().out)
+    pools = sum(pool["bytes"] for pool in size["pools"])
+    assert size["workspace_bytes"] + 10**9 + pools + size["unused_bytes"] == 40 * 2**30
+    assert size["bytes_per_token"] == 61 * (656 + 132)
+    assert size["requests"] == size["pages"] // 125
+
+    assert main(["size", "deepseek-v3", "--cache-size", "1GiB"]) == 0
+    assert "70,272 bytes a token: 238 pages, 15,232 tokens" in capsys.readouterr().out

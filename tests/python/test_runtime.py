@@ -1,0 +1,197 @@
+import dataclasses
+import re
+
+import pytest
+import torch
+
+import latentia as lt
+
+DEVICES = ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)]
+MODEL = dataclasses.replace(
+    lt.Model.from_config("deepseek-v2-lite"),
+    heads=2,
+    hidden_size=64,
+    layers=2,
+    total_layers=2,
+    layer_kinds=("mla", "mla"),
+)
+SPARSE = dataclasses.replace(MODEL, indexer_dim=128, layer_kinds=("mla_with_indexer", "mla"))
+LIMITS = {"page_size": 16, "max_batch": 8, "max_tokens": 48, "max_context": 512}
+PAGE_BYTES = 16 * 2 * 1152
+
+
+class Network:
+    """Two layers over an embedding. It keeps the page count of every cache that it is given."""
+
+    def __init__(self, device, model=MODEL, **limits):
+        config = model.config(**LIMITS | limits)
+        self.runtime = lt.Runtime(model, config, device)
+        torch.manual_seed(0)
+        self.layers = [lt.Layer(MODEL, self.runtime.step) for _ in range(2)]
+        self.embedding = torch.randn(100, MODEL.hidden_size).to(device, config.dtype)
+        self.pools_seen = []
+
+    def __call__(self, inputs):
+        self.pools_seen.append([len(cache) for cache in inputs.caches + inputs.indexer_caches])
+        hidden = self.embedding[inputs.token_ids]
+        for layer, cache in zip(self.layers, inputs.caches, strict=True):
+            hidden = layer(hidden, cache)
+        return hidden
+
+    def start(self, pages=32, **options):
+        return self.runtime.start(self, lt.Budget(cache_bytes=pages * PAGE_BYTES), **options)
+
+
+@pytest.mark.parametrize("device", DEVICES)
+def test_decode_and_draft_steps_agree_with_the_whole_prompt(device):
+    network = Network(device)
+    network.start(draft_length=2, timed=True)
+    runtime = network.runtime
+    prompts = [[(7 * request + 3 * index) % 100 for index in range(20)] for request in range(3)]
+    expected = []
+    for prompt in prompts:
+        pages, _ = runtime.pool.allocate(2)
+        expected.append(runtime.run([lt.Request(pages, 0, prompt)]).clone())
+
+    tables = [runtime.pool.allocate(2)[0] for _ in prompts]
+    calls = len(network.pools_seen)
+    for start, end in [(0, 14), (14, 15), (15, 18), (18, 20)]:
+        step = [lt.Request(tables[i], start, prompts[i][start:end]) for i in range(3)]
+        found = runtime.run(step).float()
+        wanted = torch.cat([rows[start:end] for rows in expected]).float()
+        assert (found - wanted).norm() < 0.02 * wanted.norm()
+
+    runtime.attention.check()
+    assert len(network.pools_seen) - calls == (1 if device == "cuda" else 4)
+    assert runtime.allocations_after_lock == 0
+    timings = runtime.timings()
+    assert len(timings) == 7
+    assert all(seconds["attention"] > 0 and seconds["projection"] > 0 for seconds in timings)
+
+
+def test_the_trial_follows_the_step_limit_and_ratios_shape_only_the_real_cache():
+    trials = []
+    for max_context, ratios in [(512, []), (4096, []), (512, [1, 1])]:
+        network = Network("cpu", SPARSE, max_context=max_context)
+        budget = lt.Budget(cache_bytes=40 * PAGE_BYTES, pool_ratios=ratios)
+        network.runtime.start(network, budget)
+        network.runtime.run([lt.Request([0], 0, [1])])
+        trial, real = network.pools_seen
+        trials.append(trial)
+        assert real == ([20, 20, 180] if ratios else [36, 36, 36])
+    # A page of context, three for a chunk of 41 tokens, and one for each of seven decodes.
+    assert trials == [[11, 11, 11]] * 3
+
+
+def test_the_trial_is_the_largest_step_at_the_longest_context():
+    network, seen = Network("cpu"), []
+
+    def forward(inputs):
+        seen.append((len(inputs.token_ids), len(inputs.kv_lens), inputs.kv_lens.max().item()))
+        return network(inputs)
+
+    network.runtime.start(forward, lt.Budget(cache_bytes=PAGE_BYTES))
+    assert seen == [(48, 8, 512)]
+
+
+@pytest.mark.parametrize("device", DEVICES)
+def test_each_skipped_shape_gets_a_warning(device):
+    network = Network(device)
+    with pytest.warns(lt.SkippedWarmUp) as caught:
+        network.start(batch_buckets=[2, 8, 9], draft_length=6)
+    assert [str(warning.message) for warning in caught] == [
+        "no warm-up for batch size 9, draft length 0: max_batch is 8",
+        "no warm-up for batch size 8, draft length 6: it has 56 tokens; max_tokens is 48",
+        "no warm-up for batch size 9, draft length 6: max_batch is 8",
+    ]
+    assert network.runtime.graphs == ([(2, 0), (8, 0), (2, 6)] if device == "cuda" else [])
+
+
+@pytest.mark.parametrize("device", DEVICES)
+def test_a_failed_start_changes_no_setting_and_can_be_repeated(device):
+    network = Network(device, SPARSE)
+    ratios, buckets = [3.0, 1.0], [4, 1]
+    budget = lt.Budget(cache_bytes=40 * PAGE_BYTES, pool_ratios=ratios)
+    hook = network.runtime.step.on_phase
+
+    def broken(inputs):
+        raise KeyError("in forward")
+
+    with pytest.raises(KeyError):
+        network.runtime.start(broken, budget, batch_buckets=buckets, timed=True)
+    with pytest.raises(lt.Error, match="the minimum is"):
+        network.runtime.start(network, lt.Budget(total_bytes=1000))
+    with pytest.raises(lt.Error, match="has not started"):
+        network.runtime.run([])
+    assert (ratios, buckets, budget.pool_ratios) == ([3.0, 1.0], [4, 1], (3.0, 1.0))
+    assert network.runtime.step.on_phase is hook
+    assert network.runtime.start(network, budget, batch_buckets=buckets).pages == 30
+
+
+def test_a_full_pool_can_be_recovered_from():
+    network = Network("cpu")
+    network.start(pages=4)
+    pool = network.runtime.pool
+    first, _ = pool.allocate(3)
+    pool.publish(first[0], -5)
+    with pytest.raises(lt.PoolFull, match="2 pages are needed and 1 of 4"):
+        pool.allocate(3, [-5])
+    assert issubclass(lt.PoolFull, lt.Error)
+    pool.release(first)
+    pages, shared = pool.allocate(4, [-5])
+    assert (sorted(pages), pages[0], shared) == ([0, 1, 2, 3], first[0], 1)
+
+
+@pytest.mark.parametrize(
+    ("step", "message"),
+    [
+        ([([0], 10, [1] * 7)], "request 0 has 17 tokens but pages for 16"),
+        ([([0], 0, [1]), ([32], 0, [1])], "request 1 lists page 32 of a cache of 32"),
+        ([([0], 0, [1])] * 9, "request 8 passes max_batch"),
+        ([([0] * 4, 0, [1] * 49)], "past max_tokens"),
+        ([([0] * 40, 512, [1])], "max_context is 512"),
+        ([([0], 0, "text")], "32-bit integers"),
+    ],
+)
+def test_a_bad_step_is_refused_before_it_runs(step, message):
+    network = Network("cpu")
+    network.start()
+    with pytest.raises(lt.Error, match=message):
+        network.runtime.run([lt.Request(*request) for request in step])
+    assert not any(cache.any() for cache in network.runtime.caches)
+
+
+def test_the_step_limit_changes_the_workspace_and_not_the_cache():
+    model = lt.Model.from_config("deepseek-v3")
+    small, large = (
+        lt.size_cache(model, model.config(8, max_tokens=limit), "cpu", lt.Budget(cache_bytes=2**30))
+        for limit in (512, 8192)
+    )
+    assert (small.bytes_per_token, small.pages) == (70272, 238)
+    assert small.pools == large.pools
+    assert small.workspace_bytes < large.workspace_bytes
+
+
+def test_the_stated_minimum_is_enough():
+    config = MODEL.config(**LIMITS)
+    with pytest.raises(lt.Error, match="too small") as caught:
+        lt.size_cache(MODEL, config, "cpu", lt.Budget(total_bytes=1))
+    minimum = int(re.search(r"minimum is (\d+)", str(caught.value))[1])
+    network = Network("cpu")
+    assert network.runtime.start(network, lt.Budget(total_bytes=minimum)).pages == 1
+
+
+@pytest.mark.parametrize(
+    "fields",
+    [
+        {"memory_fraction": 90},
+        {"memory_fraction": float("nan")},
+        {"memory_fraction": 0.5, "cache_bytes": 1},
+        {"total_bytes": 1.5},
+        {"average_length": 0},
+        {"pool_ratios": 1},
+    ],
+)
+def test_a_bad_budget_is_refused_by_name(fields):
+    with pytest.raises(lt.Error, match=next(iter(fields))):
+        lt.Budget(**fields)
