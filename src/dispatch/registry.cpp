@@ -5,6 +5,7 @@
 
 #ifdef LATENTIA_WITH_CUDA
 #include "backends/cuda/ops.hpp"
+#include "backends/portable/kernels.hpp"
 #endif
 
 #ifdef LATENTIA_WITH_HOPPER
@@ -26,6 +27,8 @@ Registry collect_kernels() {
 #endif
 
 #ifdef LATENTIA_WITH_CUDA
+  add(registry.decode, portable_decode_entries());
+  add(registry.prefill, portable_prefill_entries());
   registry.ops.push_back({"cuda", DeviceType::cuda, &cuda_ops()});
 #endif
 

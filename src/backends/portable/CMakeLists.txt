@@ -1,0 +1,1 @@
+latentia_cuda_sources(portable decode.cu prefill.cu)

@@ -1,0 +1,102 @@
+// How a prefill block finds its work from its index alone, with no planning kernel.
+//
+// Request b's query tiles take the places from q_indptr[b] / rows + b on. Requests never share a
+// place, and there are at most T / rows + B, which the host knows. Blocks take the places in
+// falling order, so a request's longest tiles start first, for a few heads at a time, so that tiles
+// that read the same keys run together and find them in L2.
+#pragma once
+
+#include "backends/portable/tile.cuh"
+
+namespace latentia::detail::gpu::portable {
+
+struct PrefillGrid {
+  Strided<const int> q_indptr, kv_indptr;
+  std::int64_t key_rows;
+  int tokens, requests;
+  int places, group_heads, splits;
+  FaultWord* fault;
+};
+
+struct PrefillWork {
+  int head, split, place;
+  // The tile's query rows, which are none if its place is free.
+  int first_token = 0, tokens = 0;
+  // The request's keys, and the end of its query rows.
+  int first_key = 0, keys = 0, end_token = 0;
+  // Whether no request has row `place * rows + threadIdx.x`, which this block must then clear.
+  bool clears_row = false;
+};
+
+// The bits from `begin` to `end`, which may lie outside the word.
+__device__ inline std::uint32_t bits_between(int begin, int end) {
+  const auto bits_below = [](int count) { return __funnelshift_lc(~0U, 0, max(count, 0)); };
+  return bits_below(end) & ~bits_below(begin);
+}
+
+// The largest value of any lane up to this one.
+__device__ inline int running_maximum(int value) {
+#pragma unroll
+  for (int distance = 1; distance < kWarpThreads; distance *= 2) {
+    value = max(value, __shfl_up_sync(kAllLanes, value, distance));
+  }
+  return value;
+}
+
+// Each warp reads every request's range, so one bad entry misleads no other request. Where ranges
+// overlap, after a fall in q_indptr, the earlier request keeps the rows.
+template <int kRows>
+__device__ PrefillWork find_work(const PrefillGrid& grid) {
+  unsigned index = blockIdx.x;
+  const auto take = [&index](unsigned count) {
+    const unsigned digit = index % count;
+    index /= count;
+    return static_cast<int>(digit);
+  };
+  PrefillWork work{.head = take(grid.group_heads),
+                   .split = take(grid.splits),
+                   .place = grid.places - 1 - take(grid.places)};
+  work.head += static_cast<int>(index) * grid.group_heads;
+
+  const int lane = thread_lane();
+  const int thread = static_cast<int>(threadIdx.x);
+  const int warp_row = static_cast<int>(
+      min(std::int64_t{work.place} * kRows + thread - lane, std::int64_t{grid.tokens}));
+  std::uint32_t owned_rows = 0;
+  int claimed_end = 0;
+#pragma unroll 1
+  for (int first = 0; first < grid.requests; first += kWarpThreads) {
+    const int request = min(first + lane, grid.requests - 1);
+    const RowRange queries(grid.q_indptr, request);
+    const RowRange keys(grid.kv_indptr, request);
+    const bool queries_fit = queries.fits(grid.tokens);
+    const bool keys_fit = keys.fits(grid.key_rows);
+    if (blockIdx.x == 0) {
+      if (!queries_fit) report(grid.fault, FaultKind::q_indptr, request, queries.end);
+      if (!keys_fit) report(grid.fault, FaultKind::kv_indptr, request, keys.end);
+    }
+
+    const int end = running_maximum(max(claimed_end, queries_fit ? queries.end : 0));
+    const int end_before = __shfl_up_sync(kAllLanes, end, 1);
+    const int begin = max(queries_fit ? queries.begin : end, lane == 0 ? claimed_end : end_before);
+    claimed_end = __shfl_sync(kAllLanes, end, kWarpThreads - 1);
+    owned_rows |= bits_between(begin - warp_row, end - warp_row);
+
+    const int tile = work.place - (begin / kRows + request);
+    const int owner =
+        __ffs(__ballot_sync(kAllLanes, tile >= 0 && tile < ceil_div(end - begin, kRows))) - 1;
+    if (owner >= 0) {
+      work.first_token =
+          __shfl_sync(kAllLanes, begin, owner) + __shfl_sync(kAllLanes, tile, owner) * kRows;
+      work.end_token = __shfl_sync(kAllLanes, end, owner);
+      work.tokens = min(work.end_token - work.first_token, kRows);
+      work.first_key = __shfl_sync(kAllLanes, keys_fit ? keys.begin : 0, owner);
+      work.keys = __shfl_sync(kAllLanes, keys_fit ? keys.end - keys.begin : 0, owner);
+    }
+  }
+  const bool owned = (__reduce_or_sync(kAllLanes, owned_rows) >> lane & 1) != 0;
+  work.clears_row = !owned && thread < kRows && warp_row + lane < grid.tokens;
+  return work;
+}
+
+}  // namespace latentia::detail::gpu::portable
