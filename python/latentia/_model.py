@@ -70,7 +70,9 @@ class Model:
                 "a dict or a transformers config"
             )
         fields = dict(source) if isinstance(source, Mapping) else source.to_dict()
-        return cls(**_core.model_from_json(json.dumps(fields, default=_plain, skipkeys=True)))
+        text = json.dumps(fields, default=_plain, skipkeys=True)
+        # Hybrids' configs hold infinite limits, which Python writes but JSON does not have.
+        return cls(**_core.model_from_json(json.dumps(json.loads(text, parse_constant=str))))
 
     @staticmethod
     def presets() -> list[str]:

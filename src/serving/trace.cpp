@@ -172,7 +172,8 @@ Trace read_trace(std::istream& input, int block_size, std::int64_t limit) {
     for (std::string text; std::ssize(trace.requests) < limit && read_line(*input.rdbuf(), text);
          ++number) {
       const std::string_view line = trimmed(text);
-      if (line.empty() || line.front() == '#') continue;
+      // Not any '#': a spreadsheet's #N/A at the start of a row is an error to report.
+      if (line.empty() || line.starts_with("# ") || line.starts_with("//")) continue;
       json record;
       if (header) {
         record = header->record(text);

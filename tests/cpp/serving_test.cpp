@@ -55,6 +55,7 @@ TEST(Trace, ABadLineGetsItsNumberAndTheCause) {
       {good + "[1]", "line 3: each line must be one JSON object"},
       {good + R"({"input_length": 9})", "line 3: output_length is missing"},
       {header + "0,1", "line 2: input_length is 0; it must be a whole number from 1"},
+      {header + "#N/A,1", "line 2: input_length is \"#N/A\""},
       {header + "9,1.5", "line 2: output_length is 1.5"},
       {header + "6.000,1", "line 2: input_length is \"6.000\"; write it with digits only"},
       {header + "\"6,758\",1", "line 2: input_length is \"6,758\""},

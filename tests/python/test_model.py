@@ -59,6 +59,7 @@ def test_every_kind_of_source_gives_the_same_model(tmp_path):
     path = tmp_path / "config.json"
     path.write_text(json.dumps(PLAIN, indent=1), encoding="utf-8-sig", newline="\r\n")
     misleading = PLAIN | {"head_dim": 7, "num_key_value_heads": 1, "rms_norm_eps": 0.5}
+    misleading["time_step_limit"] = (0.0, float("inf"))
     for source in (path, str(path), tmp_path, {"text_config": PLAIN}, misleading):
         assert lt.Model.from_config(source) == read()
     assert pickle.loads(pickle.dumps(read())) == read()
@@ -143,8 +144,7 @@ LONGROPE = {key: [1 + i / 4 for i in range(16)] for key in ("short_factor", "lon
         (
             "minicpm3",
             "MiniCPM3",
-            STRETCHED
-            | {"rope_type": "longrope", "short_factor": DIVISORS, "long_factor": DIVISORS},
+            STRETCHED | LONGROPE | {"rope_type": "longrope"},
         ),
     ],
 )

@@ -6,7 +6,6 @@ import latentia as lt
 from latentia._cli import main
 from latentia._runtime.executor import Executor
 
-DEVICES = ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)]
 CONFIG = {
     "hidden_size": 64,
     "num_hidden_layers": 4,
@@ -41,7 +40,6 @@ def replay(tmp_path, capsys):
     return run
 
 
-@pytest.mark.parametrize("device", DEVICES)
 @pytest.mark.parametrize("form", ["auto", "absorbed"])
 def test_serves_shares_and_skips(replay, device, form):
     cache = f"--cache-size={16 * 16 * 1152}"
@@ -64,8 +62,8 @@ def test_serves_shares_and_skips(replay, device, form):
     assert report["pages"] == {"total": 16, "peak": 16, "leaked": 0}
     steps = report["steps"]
     assert steps["all"]["tokens"] == 360 - 128 + 27 - 3
-    assert steps["from_graphs"] == (steps["decode"]["steps"] if device == "cuda" else 0)
-    if device == "cuda":
+    assert steps["from_graphs"] == (steps["decode"]["steps"] if device.type == "cuda" else 0)
+    if device.type == "cuda":
         assert report["memory"]["allocations_after_lock"] == 0
 
 

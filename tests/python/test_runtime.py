@@ -6,7 +6,6 @@ import torch
 
 import latentia as lt
 
-DEVICES = ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)]
 MODEL = dataclasses.replace(
     lt.Model.from_config("deepseek-v2-lite"),
     heads=2,
@@ -42,7 +41,6 @@ class Network:
         return self.runtime.start(self, lt.Budget(cache_bytes=pages * PAGE_BYTES), **options)
 
 
-@pytest.mark.parametrize("device", DEVICES)
 def test_decode_and_draft_steps_agree_with_the_whole_prompt(device):
     network = Network(device)
     network.start(draft_length=2, timed=True)
@@ -62,7 +60,7 @@ def test_decode_and_draft_steps_agree_with_the_whole_prompt(device):
         assert (found - wanted).norm() < 0.02 * wanted.norm()
 
     runtime.attention.check()
-    assert len(network.pools_seen) - calls == (1 if device == "cuda" else 4)
+    assert len(network.pools_seen) - calls == (1 if device.type == "cuda" else 4)
     assert runtime.allocations_after_lock == 0
     timings = runtime.timings()
     assert len(timings) == 7
@@ -94,7 +92,6 @@ def test_the_trial_is_the_largest_step_at_the_longest_context():
     assert seen == [(48, 8, 512)]
 
 
-@pytest.mark.parametrize("device", DEVICES)
 def test_each_skipped_shape_gets_a_warning(device):
     network = Network(device)
     with pytest.warns(lt.SkippedWarmUp) as caught:
@@ -104,10 +101,9 @@ def test_each_skipped_shape_gets_a_warning(device):
         "no warm-up for batch size 8, draft length 6: it has 56 tokens; max_tokens is 48",
         "no warm-up for batch size 9, draft length 6: max_batch is 8",
     ]
-    assert network.runtime.graphs == ([(2, 0), (8, 0), (2, 6)] if device == "cuda" else [])
+    assert network.runtime.graphs == ([(2, 0), (8, 0), (2, 6)] if device.type == "cuda" else [])
 
 
-@pytest.mark.parametrize("device", DEVICES)
 def test_a_failed_start_changes_no_setting_and_can_be_repeated(device):
     network = Network(device, SPARSE)
     ratios, buckets = [3.0, 1.0], [4, 1]
