@@ -1,5 +1,6 @@
 #include "dispatch/registry.hpp"
 
+#include "backends/cpu/kernels.hpp"
 #include "backends/reference/kernels.hpp"
 #include "core/message.hpp"
 
@@ -31,6 +32,10 @@ Registry collect_kernels() {
   add(registry.prefill, portable_prefill_entries());
   registry.ops.push_back({"cuda", DeviceType::cuda, &cuda_ops()});
 #endif
+
+  add(registry.decode, cpu_decode_entries());
+  add(registry.prefill, cpu_prefill_entries());
+  registry.ops.push_back({"cpu", DeviceType::cpu, &cpu_ops()});
 
   add(registry.decode, reference_decode_entries());
   add(registry.prefill, reference_prefill_entries());

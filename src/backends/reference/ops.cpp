@@ -1,17 +1,14 @@
 #include <algorithm>
 #include <cmath>
-#include <cstring>
 #include <limits>
-#include <new>
 
+#include "backends/host_ops.hpp"
 #include "backends/reference/elements.hpp"
 #include "backends/reference/kernels.hpp"
 
 namespace latentia::detail {
 namespace reference {
 namespace {
-
-constexpr std::align_val_t kAlignment{256};
 
 void append_token(const AppendArgs& args, std::int64_t token, FaultWord* fault) {
   const std::int64_t page_size = args.cache.shape[1];
@@ -98,24 +95,8 @@ void merge_row(const MergeArgs& args, std::int64_t token, std::int64_t head) {
   set(at(args.lse, token), head, lse);
 }
 
-class Ops final : public DeviceOps {
+class Ops final : public HostOps {
  public:
-  [[nodiscard]] DeviceInfo info(int /*index*/) const override { return {.name = "CPU"}; }
-  [[nodiscard]] int select(int index) const override { return index; }
-  void load() const override {}
-
-  [[nodiscard]] std::byte* allocate(std::size_t bytes) const override {
-    return static_cast<std::byte*>(::operator new(bytes, kAlignment));
-  }
-  void release(std::byte* memory) const noexcept override { ::operator delete(memory, kAlignment); }
-  void zero(void* memory, std::size_t bytes) const override { std::memset(memory, 0, bytes); }
-  void upload(void* memory, const void* host, std::size_t bytes) const override {
-    std::memcpy(memory, host, bytes);
-  }
-  void download(void* host, const void* memory, std::size_t bytes) const override {
-    std::memcpy(host, memory, bytes);
-  }
-
   void append(const AppendArgs& args, FaultWord* fault, Stream /*stream*/) const override {
     for (std::int64_t token = 0; token < args.slots.shape[0]; ++token) {
       append_token(args, token, fault);

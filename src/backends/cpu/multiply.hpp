@@ -1,0 +1,130 @@
+// The matrix product behind both halves of attention, tiled for registers and the first cache.
+#pragma once
+
+#include "backends/cpu/simd.hpp"
+
+namespace latentia::detail::cpu {
+
+// C[row][vector] (+)= the sum over `depth` of A[row][step] * B[step][vector]. A's cells are
+// broadcast and B's lie in lanes, so no sum runs across a vector. Strides count cells.
+struct Product {
+  const float* a;
+  std::ptrdiff_t a_row, a_step;
+  const float* b;
+  std::ptrdiff_t b_vector, b_step;
+  float* c;
+  std::ptrdiff_t c_row;
+  int rows, vectors, depth;
+  bool accumulate;
+};
+
+// Asks for the next block's keys a few at a time, so that memory works while the core multiplies.
+template <class Isa>
+class Prefetcher {
+ public:
+  Prefetcher(const HeadShape& shape, const KeyBlock& block) : shape_(shape), block_(block) {}
+
+  void spread_over(int steps) { keys_per_step_ = ceil_div(block_.count, std::max(steps, 1)); }
+
+  void step() {
+    for (const int end = std::min(next_ + keys_per_step_, block_.count); next_ < end; ++next_) {
+      const Row& key = block_.rows[next_];
+      fetch(key.content, shape_.content_dim);
+      fetch(key.rope, shape_.rope_dim);
+      if (!shape_.value_is_content) fetch(key.value, shape_.value_dim);
+    }
+  }
+
+ private:
+  void fetch(const std::byte* row, int count) const {
+    const std::int64_t bytes = count * element_bytes(shape_.dtype);
+    for (std::int64_t offset = 0; offset < bytes; offset += 64) {
+      __builtin_prefetch(row + offset, 0, 2);
+    }
+  }
+
+  const HeadShape& shape_;
+  const KeyBlock& block_;
+  int next_ = 0;
+  int keys_per_step_ = 0;
+};
+
+template <class Isa>
+class RegisterMultiplier {
+ public:
+  static void multiply(const Product& product, Prefetcher<Isa>& prefetcher) {
+    const int steps = ceil_div(product.depth, ceil_div(product.depth, kMaxSteps));
+    for (int step = 0; step < product.depth; step += steps) {
+      Product slice = product;
+      slice.a += step * product.a_step;
+      slice.b += step * product.b_step;
+      slice.depth = std::min(steps, product.depth - step);
+      slice.accumulate = product.accumulate || step > 0;
+      strips<Isa::kTileVectors>(slice, 0, prefetcher);
+    }
+  }
+
+  // About how often `multiply` steps the prefetcher.
+  static int tiles(const Product& product) {
+    const int vectors = std::min(product.vectors, Isa::kTileVectors);
+    return ceil_div(product.depth, kMaxSteps) * ceil_div(product.vectors, vectors) *
+           ceil_div(product.rows, tile_rows(vectors));
+  }
+
+ private:
+  using Vectors = Simd<Isa>;
+  using Floats = typename Isa::Floats;
+
+  static constexpr int kMaxSteps = 192;  // A strip of B then stays in the first cache.
+
+  // More than 8 rows would run out of address registers.
+  static constexpr int tile_rows(int vectors) { return std::min(Isa::kAccumulators / vectors, 8); }
+
+  template <int kVectors>
+  static void strips(const Product& product, int vector, Prefetcher<Isa>& prefetcher) {
+    for (; vector + kVectors <= product.vectors; vector += kVectors) {
+      strip<tile_rows(kVectors), kVectors>(product, 0, vector, prefetcher);
+    }
+    if constexpr (kVectors > 1) strips<kVectors / 2>(product, vector, prefetcher);
+  }
+
+  template <int kRows, int kVectors>
+  static void strip(const Product& product, int row, int vector, Prefetcher<Isa>& prefetcher) {
+    for (; row + kRows <= product.rows; row += kRows) {
+      prefetcher.step();
+      tile<kRows, kVectors>(product, row, vector);
+    }
+    if constexpr (kRows > 1) {
+      strip<(kRows > 4 ? 4 : kRows / 2), kVectors>(product, row, vector, prefetcher);
+    }
+  }
+
+  template <int kRows, int kVectors>
+  [[gnu::noinline]] static void tile(const Product& product, int first_row, int first_vector) {
+    const Product p = product;  // A copy, which no store to C can alias.
+    const float* a = p.a + first_row * p.a_row;
+    const float* b = p.b + first_vector * p.b_vector;
+    float* c = p.c + first_row * p.c_row + first_vector * Vectors::kLanes;
+
+    Floats sums[kRows * kVectors];  // NOLINT(modernize-avoid-c-arrays): these are registers
+#pragma GCC unroll 32
+    for (int i = 0; i < kRows * kVectors; ++i) {
+      const float* from = c + i / kVectors * p.c_row + i % kVectors * Vectors::kLanes;
+      sums[i] = p.accumulate ? Vectors::load(from) : Floats{};
+    }
+#pragma GCC unroll 2
+    for (int step = 0; step < p.depth; ++step, a += p.a_step, b += p.b_step) {
+#pragma GCC unroll 32
+      for (int i = 0; i < kRows * kVectors; ++i) {
+        sums[i] = Isa::multiply_add(Vectors::splat(a[i / kVectors * p.a_row]),
+                                    Vectors::load(b + i % kVectors * p.b_vector), sums[i]);
+      }
+    }
+#pragma GCC unroll 32
+    for (int i = 0; i < kRows * kVectors; ++i) {
+      Vectors::store(c + i / kVectors * p.c_row + i % kVectors * Vectors::kLanes, sums[i]);
+    }
+  }
+};
+
+}  // namespace latentia::detail::cpu
