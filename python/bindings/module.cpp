@@ -9,6 +9,7 @@ void bind_dispatch(nb::module_& module);
 void bind_attention(nb::module_& module);
 void bind_serving(nb::module_& module);
 void bind_memory(nb::module_& module);
+void bind_bench(nb::module_& module);
 void bind_model(nb::module_& module);
 void bind_step(nb::module_& module);
 
@@ -24,6 +25,7 @@ NB_MODULE(_core, module) {  // NOLINT(performance-unnecessary-value-param)
   bind_attention(module);
   bind_serving(module);
   bind_memory(module);
+  bind_bench(module);
   bind_model(module);
   bind_step(module);
 }

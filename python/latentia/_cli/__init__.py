@@ -14,6 +14,7 @@ import latentia
 COMMANDS: dict[str, str] = {
     "replay": "serve a request trace through one attention layer",
     "size": "divide memory between the workspace and the cache",
+    "bench": "check and time the kernels",
 }
 
 CHECK_FAILED = 1

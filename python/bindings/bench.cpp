@@ -1,0 +1,29 @@
+#include <string>
+
+#include "bench/read.hpp"
+#include "convert.hpp"
+#include "core/message.hpp"
+#include "serving/trace.hpp"
+
+namespace latentia::python {
+
+void bind_bench(nb::module_& module) {
+  module.def("read_on_gpu", [](nb::handle tensor) {
+    const TensorView view = view_of(tensor, "tensor");
+    if (view.device.type != DeviceType::cuda || view.rank != 1 || view.strides[0] != 1) {
+      detail::fail("tensor must be a dense vector on a GPU");
+    }
+    detail::read_on_gpu(view.data, view.shape[0] * element_bytes(view.dtype),
+                        current_stream(view.device));
+  });
+
+  module.def("trace_input_lengths", [](const nb::bytes& path, std::int64_t requests) {
+    const detail::Trace trace = detail::read_trace(std::string(path.c_str(), path.size()),
+                                                   detail::Trace{}.block_size, requests);
+    nb::list lengths;
+    for (const detail::TraceRequest& request : trace.requests) lengths.append(request.input_length);
+    return lengths;
+  });
+}
+
+}  // namespace latentia::python

@@ -1,0 +1,1 @@
+"""The benchmarks behind ``latentia bench``. docs/benchmarks.md gives the method."""

@@ -1,0 +1,228 @@
+import json
+import math
+from dataclasses import replace
+
+import pytest
+import torch
+
+import latentia as lt
+from latentia._bench import analysis, baselines, cases, results, runner, workloads
+from latentia._bench.cases import Case
+from latentia._bench.results import Measurement, Rates, Result, Run
+from latentia._cli import main
+
+H100 = "NVIDIA H100 80GB HBM3"
+DECODE = "batch=3,heads=2,q_len=3,kv_len=40,lengths=ramp,page=16"
+PREFILL = "operation=prefill,batch=2,heads=5,kv_len=40"
+DEVICES = ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)]
+
+
+@pytest.fixture(autouse=True)
+def _small_inputs(monkeypatch):
+    monkeypatch.setattr(workloads, "WORKING_SET_BYTES", 1)
+    monkeypatch.setattr(runner, "measure_rates", lambda pool: Rates(10.0, 0.1))
+
+
+@pytest.fixture
+def bench(capsys):
+    def call(*arguments):
+        status = main(["bench", "--repeats", "1", *map(str, arguments)])
+        return status, *capsys.readouterr()
+
+    return call
+
+
+def listed(suite, name):
+    (case,) = cases.select_cases([suite], [], [name])
+    return case
+
+
+def save(path, times, device=H100):
+    run = Run(device, None, "latentia", 15, Rates(3000.0, 800.0))
+    for case, time in times.items():
+        peers = cases.recorded_peers(device, case, ())
+        found = Measurement("some_kernel", time, 5.0, 10**6, 10**9, 0.002, peers)
+        run.results.append(Result(case, "ok", found))
+    path.write_text(json.dumps(analysis.document(run)))
+    return path
+
+
+def test_every_gpu_case_has_peers_on_both_cards_and_on_no_other():
+    selected = cases.select_cases(["decode", "prefill"], [], [])
+    assert len(selected) == 27 + 9
+    trace = [441_842, *[0] * 31, 779_989 - 441_842, *[0] * 31]
+    for case in selected:
+        assert cases.recorded_peers(H100, case, trace)
+        assert cases.recorded_peers("NVIDIA H200", case, trace)
+        assert not cases.recorded_peers("NVIDIA H100 PCIe", case, trace)
+    assert not cases.recorded_peers(H100, listed("decode", "trace-tp8"), [100] * 64)
+
+
+def test_lengths():
+    assert Case(batch=4, kv_len=100, lengths="ramp").key_lengths() == [25, 75, 125, 175]
+    assert Case(batch=3, kv_len=1, lengths="ramp").key_lengths() == [1, 1, 1]
+    assert Case(batch=3, kv_len=2, lengths="skew").key_lengths() == [256, 2, 2]
+    assert Case(batch=2, lengths="trace").key_lengths([5, 6, 7]) == [5, 6]
+
+
+@pytest.mark.parametrize(
+    ("shape", "flops", "size"),
+    [
+        ("batch=2,heads=3,q_len=2,kv_len=5", 2 * 10 * 2 * 3 * 1088, 2 * (10 * 576 + 12 * 1088)),
+        ("operation=prefill,heads=1,q_len=2,kv_len=5", 2 * 320 * (4 + 5), 2 * 7 * 320),
+        ("operation=prefill,heads=1,q_len=5,kv_len=2", 2 * 320 * (1 + 2), 2 * 7 * 320),
+        ("operation=prefill,heads=1,q_len=2,kv_len=5,causal=0", 2 * 320 * 10, 2 * 7 * 320),
+    ],
+)
+def test_work_is_counted(shape, flops, size):
+    pool = workloads.RandomPool(torch.device("cpu"))
+    workload = workloads.make_workload(cases.parse_shape(shape), pool)
+    assert (workload.flops, workload.bytes_moved) == (flops, size)
+    assert workload.measure("reference", 1).error < 0.003
+
+
+def test_input_sets_pass_the_working_set_and_pages_are_shuffled(monkeypatch):
+    monkeypatch.setattr(workloads, "WORKING_SET_BYTES", 10**6)
+    case = Case(batch=2, heads=1, kv_len=40, lengths="ramp", page=4)
+    workload = workloads.make_workload(case, workloads.RandomPool(torch.device("cpu")))
+    assert len(workload.cache) == 11
+    pages = workload.block_table[workload.block_table >= 0].tolist()
+    assert sorted(pages) == list(range(20)) != pages
+
+
+@pytest.mark.parametrize("device", DEVICES)
+@pytest.mark.parametrize("shape", ["batch=2,heads=3,kv_len=70", PREFILL, PREFILL + ",causal=0"])
+def test_baselines_compute_the_same_attention(shape, device):
+    pool = workloads.RandomPool(torch.device(device))
+    workload = workloads.make_workload(cases.parse_shape(shape), pool)
+    expected = workload.calls(workload.attention())[-1]()[0].float()
+    for name, make_calls in baselines.baselines(workload):
+        found = make_calls()[-1]().flatten(0, 1).float()
+        assert (found - expected).norm() / expected.norm() < 0.03, name
+
+
+@pytest.mark.parametrize("device", DEVICES)
+def test_a_run_is_saved_and_read_back(bench, tmp_path, device):
+    path = tmp_path / "run.json"
+    status, out, _ = bench(
+        *("--device", device, "--shape", DECODE, PREFILL, "--suite", "overheads"),
+        *("--all-kernels", "--json", "--output", path),
+    )
+    document = json.loads(out)
+    assert status == 0, document
+    assert document == json.loads(path.read_text()) == analysis.document(results.load(path))
+    for result in document["results"]:
+        found = result["measurement"]
+        assert found["kernels"][found["kernel"]] == found["time"]
+        assert found["choice_slowdown"] >= 1
+    assert len(document["overheads"]) == (3 if device == "cuda" else 2)
+    assert "b3-h2-q3-k40-ramp-page16" in bench("--load", path)[1]
+
+
+@pytest.mark.parametrize(
+    ("damage", "cause"),
+    [
+        (lambda out, lse: out[-1].mul_(1.02), "relative error"),
+        (lambda out, lse: lse[0].add_(0.01), "wrong LSE"),
+        (lambda out, lse: out[4, 1, 7].fill_(math.nan), "NaN"),
+    ],
+)
+def test_a_wrong_output_fails_its_case_alone(bench, monkeypatch, damage, cause):
+    decode = lt.Attention.decode
+    monkeypatch.setattr(lt.Attention, "decode", lambda *a, **k: damage(*decode(*a, **k)))
+    status, out, _ = bench("--device", "cpu", "--shape", DECODE, PREFILL, "--json")
+    wrong, right = json.loads(out)["results"]
+    assert (status, wrong["status"], right["status"]) == (1, "failed", "ok")
+    assert wrong["measurement"] is None
+    assert cause in wrong["note"]
+
+
+def test_trace_cases_need_a_trace(bench, tmp_path):
+    status, out, _ = bench("--device", "cpu", "--case", "trace-*")
+    assert status == 0
+    assert "trace-tp8 skipped" in out
+    assert "no --trace was given. The means of bandwidth are partial" in out
+
+    trace = tmp_path / "trace.csv"
+    trace.write_text("input_length,output_length\n" + "3,1\n" * 40)
+    status, out, _ = bench("--device", "cpu", "--case", "trace-*", "--trace", trace, "--json")
+    short, enough = json.loads(out)["results"]
+    assert "the trace has 40" in short["note"]
+    assert enough["measurement"]["flops"] == 2 * 32 * 3 * 2 * 128 * 1088
+
+
+def test_means_markdown_and_chart_of_saved_runs(bench, tmp_path):
+    first = save(tmp_path / "a.json", {listed("decode", "single-1k"): 10.9 / 4})
+    second = save(tmp_path / "b.json", {listed("decode", "single-8k"): 18.4})
+    out = bench("--load", first, second, "--markdown")[1]
+    assert "| single-8k | some_kernel | 18.4 | 5.0 | 54.3 | 54 | 25.3 | 18.4 | 22.5 | 1.00 |" in out
+    assert "| latency | 2 of 7 (partial) | 2.00 |" in out
+
+    pytest.importorskip("matplotlib")
+    assert bench("--load", first, second, "--plot", tmp_path / "chart.svg")[0] == 0
+    assert "latency: 2.00 (2 of 7 cases)" in (tmp_path / "chart.svg").read_text()
+
+
+def test_a_saved_name_stays_text_in_markdown(bench, tmp_path):
+    path = save(tmp_path / "run.json", {Case(name="a|<b>\n*c*"): 1.0})
+    assert r"| a\|\<b\> \*c\* |" in bench("--load", path, "--markdown")[1]
+
+
+def test_compare(bench, tmp_path):
+    case = listed("decode", "tp8-bulk")
+    old = save(tmp_path / "old.json", {case: 100.0})
+
+    def status(times, *options, device=H100):
+        new = save(tmp_path / "new.json", times, device)
+        return bench("--load", new, "--compare", old, *options)[0]
+
+    assert status({case: 102.9}) == 0
+    assert status({case: 103.1}) == 1
+    assert status({case: 103.1}, "--threshold", "5%") == 0
+    assert status({case: 100.0}, device="NVIDIA H200") == 2
+    assert status({replace(case, heads=8): 100.0}) == 2
+
+
+def test_cliffs(tmp_path):
+    shapes = cases.sweep([Case()], batches=[1, 2], heads=[20, 32])
+    times = dict(zip(shapes, [10.4, 30.0, 10.0, 20.0], strict=True))
+    times[cases.parse_shape("batch=2,heads=32,kv_len=64")] = 1.0
+    run = results.load(save(tmp_path / "run.json", times))
+    assert analysis.cliffs(run) == [analysis.Cliff("b2-h20-q1-k4096", "b2-h32-q1-k4096", 1.5)]
+
+
+@pytest.mark.parametrize(
+    ("before", "after", "cause"),
+    [
+        ('"version": 1', '"version": 2', "its version is 2"),
+        ('"time": 7.0', '"time": 0', "run.results[0].measurement.time is 0"),
+        ('"time": 7.0', '"time": "7"', 'time is "7"'),
+        ('"results"', '"rows"', "run.results is missing"),
+        ("}", "", "is not a result of"),
+    ],
+)
+def test_a_damaged_run_is_refused(bench, tmp_path, before, after, cause):
+    path = save(tmp_path / "run.json", {Case(): 7.0})
+    path.write_text(path.read_text().replace(before, after))
+    status, _, error = bench("--load", path)
+    assert status == 2
+    assert cause in error
+
+
+@pytest.mark.parametrize(
+    ("arguments", "cause"),
+    [
+        (["--case", "nothing"], "no case has the name 'nothing'"),
+        (["--shape", "size=1"], "no field 'size'"),
+        (["--shape", "batch=0"], "batch is '0'"),
+        (["--shape", "batch=2000000"], "must fit"),
+        (["--backend", "fastest"], "--backend is 'fastest'"),
+        (["--plot", "chart.doc"], "must end in"),
+        (["--output", "no/such/folder.json"], "cannot write"),
+    ],
+)
+def test_bad_options_are_refused_before_any_case_runs(bench, arguments, cause):
+    status, _, error = bench("--device", "cpu", *arguments)
+    assert status == 2
+    assert cause in error
+    assert "[1/" not in error
