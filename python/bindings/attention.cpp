@@ -15,6 +15,7 @@ using namespace nb::literals;
 template <class Work>
 void run(Device device, const Work& work) {
   if (device.type == DeviceType::cuda) return work(current_stream(device));
+  adopt_thread_count();
   const nb::gil_scoped_release release;
   work(nullptr);
 }

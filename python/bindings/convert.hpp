@@ -14,6 +14,8 @@ namespace nb = nanobind;
 TensorView view_of(nb::handle tensor, const char* name);
 // PyTorch's current stream.
 Stream current_stream(Device device);
+// Gives OpenMP PyTorch's thread count, which a thread that has not yet run a torch operation lacks.
+void adopt_thread_count();
 
 int integer_from(nb::handle value, const char* name);
 Config config_from(nb::handle config);  // A latentia.Config.

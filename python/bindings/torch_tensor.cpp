@@ -1,5 +1,6 @@
 // Reads torch tensors through DLPack, so that nothing links to libtorch.
 #include <nanobind/ndarray.h>
+#include <omp.h>
 
 #include <algorithm>
 #include <optional>
@@ -29,6 +30,7 @@ struct Torch {
   nb::handle tensor_class;
   nb::handle to_dlpack;
   nb::handle raw_stream;
+  nb::handle thread_count;
   int (*borrow)(void*, DlTensor*) = nullptr;  // Older releases have only the slower to_dlpack.
 };
 
@@ -36,7 +38,8 @@ Torch find_torch() {
   const nb::module_ module = nb::module_::import_("torch");
   const nb::object native = module.attr("_C");
   Torch found{nb::getattr(module, "Tensor").release(), nb::getattr(native, "_to_dlpack").release(),
-              nb::getattr(native, "_cuda_getCurrentRawStream", nb::none()).release()};
+              nb::getattr(native, "_cuda_getCurrentRawStream", nb::none()).release(),
+              nb::getattr(native, "get_num_threads").release()};
   const nb::object api = nb::getattr(found.tensor_class, "__dlpack_c_exchange_api__", nb::none());
   if (nb::isinstance<nb::capsule>(api)) {
     const auto* table =
@@ -115,5 +118,7 @@ Stream current_stream(Device device) {
   if (device.type == DeviceType::cpu) return nullptr;
   return PyLong_AsVoidPtr(torch().raw_stream(device.index).ptr());
 }
+
+void adopt_thread_count() { omp_set_num_threads(nb::cast<int>(torch().thread_count())); }
 
 }  // namespace latentia::python

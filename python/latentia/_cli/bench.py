@@ -4,6 +4,7 @@ import argparse
 import json
 import math
 from pathlib import Path
+from typing import Any
 
 import torch
 
@@ -39,7 +40,7 @@ def _percent(text: str) -> float:
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     what = parser.add_argument_group("what to run").add_argument
-    many = {"nargs": "+", "action": "extend", "default": []}
+    many: dict[str, Any] = {"nargs": "+", "action": "extend", "default": []}
     what("--suite", **many, choices=_SUITES, help="default: cpu on a CPU, the others on a GPU")
     what("--group", **many, help="only these groups")
     what("--case", **many, help="only these cases; * and ? are wildcards")
