@@ -59,7 +59,7 @@ def _decode(
         keys = cache.index_select(0, pages).view(case.batch, -1, q.shape[-1])[:, : case.kv_len]
         rows = q.view(case.batch, -1, q.shape[-1])
         out = attend(rows.to(dtype), keys.to(dtype), config.softmax_scale, config.latent_dim)
-        return out.unflatten(1, (case.q_len, case.heads))
+        return out.view(case.batch, case.q_len, case.heads, -1)
 
     return [partial(call, *inputs) for inputs in zip(workload.q, workload.cache, strict=True)]
 

@@ -13,7 +13,7 @@ from latentia._bench.baselines import baselines
 from latentia._bench.cases import Case, recorded_peers
 from latentia._bench.floor import floor_microseconds, measure_rates
 from latentia._bench.results import Measurement, Result, Run
-from latentia._bench.timing import DEFAULT_REPEATS, time_calls, time_on_host
+from latentia._bench.timing import DEFAULT_REPEATS, Call, time_calls, time_on_host
 from latentia._bench.workloads import (
     DecodeWorkload,
     Mismatch,
@@ -85,8 +85,8 @@ class Runner:
                 self.run.overheads["plan for 256 requests, on the device"] = time
             small = DecodeWorkload(Case(kv_len=1), self._pool)
             call = small.calls(small.attention(backend))[0]
-            calls = {"given": call, "allocated": partial(call, out=None, lse=None)}  # type: ignore[call-arg]
-            for outputs, variant in calls.items():
+            allocating: Call = partial(call, out=None, lse=None)  # type: ignore[call-arg]
+            for outputs, variant in (("given", call), ("allocated", allocating)):
                 time = time_on_host(variant, self._device, repeats)
                 self.run.overheads[f"eager decode on the host, outputs {outputs}"] = time
         except _FAILURES as error:

@@ -298,12 +298,15 @@ class PrefillWorkload(Workload):
         self.bytes_moved = sum(tensor[0].nbytes for tensor in (*self.inputs, self.out))
 
     def calls(self, attention: lt.Attention) -> list[Call]:
-        metadata = (self.q_indptr, self.kv_indptr)
+        prefill = partial(
+            attention.prefill,
+            q_indptr=self.q_indptr,
+            kv_indptr=self.kv_indptr,
+            causal=self.case.causal,
+        )
         return [
-            partial(
-                attention.prefill, *inputs, *metadata, causal=self.case.causal, out=out, lse=lse
-            )
-            for *inputs, out, lse in zip(*self.inputs, self.out, self.lse, strict=True)
+            partial(prefill, q, k_nope, k_rope, v, out=out, lse=lse)
+            for q, k_nope, k_rope, v, out, lse in zip(*self.inputs, self.out, self.lse, strict=True)
         ]
 
     def _last_set(self, request: int, tokens: Tensor) -> tuple[Tensor, Tensor, Tensor, Tensor]:
