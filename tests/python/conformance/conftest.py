@@ -10,6 +10,12 @@ CPU_BACKENDS = ("cpu", "reference")
 KERNELS = lt.explain(make_config(), "cpu")
 
 
+def on_cpu(kernel):
+    lacks_instructions = pytest.mark.skipif(kernel.verdict == "unsupported", reason=kernel.reason)
+    target = Target(kernel.name, kernel.operation, "cpu")
+    return pytest.param(target, id=kernel.name, marks=lacks_instructions)
+
+
 def on_gpu(name, operation):
     return pytest.param(Target(name, operation, "cuda"), id=name, marks=pytest.mark.gpu)
 
@@ -17,9 +23,7 @@ def on_gpu(name, operation):
 def targets(operation):
     kernels = [kernel for kernel in KERNELS if kernel.operation == operation]
     found = [
-        pytest.param(Target(kernel.name, operation, "cpu"), id=kernel.name)
-        if kernel.backend in CPU_BACKENDS
-        else on_gpu(kernel.name, operation)
+        on_cpu(kernel) if kernel.backend in CPU_BACKENDS else on_gpu(kernel.name, operation)
         for kernel in kernels
     ]
     if all(kernel.backend in CPU_BACKENDS for kernel in kernels):
