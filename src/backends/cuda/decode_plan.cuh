@@ -59,10 +59,12 @@ struct alignas(64) Piece {
   int next;            // In `pieces`, or kNone.
   int part;
   int parts;
-  int partial_row;  // Where the results go if parts > 1. A unit's parts lie `rows` apart.
+  int partial_row;  // Where the unit's results go if parts > 1: by row, then by part.
+
+  __device__ int partial_of(int row) const { return partial_row + row * parts + part; }
 };
 
-struct PlanHeader {
+struct alignas(16) PlanHeader {
   int signature;
   int split_pieces;
   int first_token;  // Tokens outside this range belong to no request.
@@ -134,12 +136,12 @@ struct DecodeParams {
 
   __device__ std::byte* out_row(const Piece& piece, int row) const {
     if (piece.parts == 1) return out.row(piece.first_row + row, heads);
-    return partial_out + std::int64_t{piece.partial_row + row} * (latent_dim * kElementBytes);
+    return partial_out + std::int64_t{piece.partial_of(row)} * (latent_dim * kElementBytes);
   }
 
   __device__ float* lse_of(const Piece& piece, int row) const {
     if (piece.parts == 1) return reinterpret_cast<float*>(lse.row(piece.first_row + row, heads));
-    return partial_lse + piece.partial_row + row;
+    return partial_lse + piece.partial_of(row);
   }
 
   // The page itself, or -1 and a fault if it is outside the cache.

@@ -319,7 +319,7 @@ class BlockPlanner {
         partition = place(piece, record, index);
         piece.next = atomicExch(&shared_.list_heads[partition], index);
         if (piece.parts > 1) {
-          piece.partial_row = record.partial_row + piece.part * piece.rows;
+          piece.partial_row = record.partial_row;
           params_.plan.split_pieces[record.first_split_piece + piece.part] = piece;
         }
         params_.plan.pieces[index] = piece;
