@@ -6,11 +6,13 @@ and autograd does not see them.
 
 import torch
 from torch import Tensor
+from torch.compiler import is_dynamo_compiling
 
 from latentia import _core
 from latentia._config import Config
 from latentia._device import DeviceLike, resolve_device
 from latentia._dispatch import PathLike, dispatch_settings
+from latentia._operators import TracedAttention, new_handle
 
 
 def workspace_bytes(config: Config, device: DeviceLike) -> int:
@@ -46,6 +48,7 @@ class Attention:
         self._workspace = workspace
         self._native = _core.Attention(config, self._device, settings, workspace)
         self._planned: tuple[Tensor, ...] = ()
+        self._handle = new_handle(self)
 
     @property
     def config(self) -> Config:
@@ -90,7 +93,7 @@ class Attention:
         """
         if scale is not None:
             raise _core.Error(_NO_SCALE)
-        self._native.append(cache, latent, rope, slots)
+        self._calls().append(cache, latent, rope, slots)
 
     def fused_append(
         self,
@@ -112,7 +115,7 @@ class Attention:
         All three change in place. `rotary_style` is "interleaved", "half_split" or "none", and
         `inverse_frequencies` is float32 [rope_dim / 2].
         """
-        self._native.fused_append(
+        self._calls().fused_append(
             cache,
             latent,
             rope,
@@ -140,7 +143,7 @@ class Attention:
         Request b's keys from `starts[b]` on fill rows `kv_indptr[b]` to `kv_indptr[b + 1]`. Other
         rows are zeroed.
         """
-        self._native.gather(cache, block_table, starts, kv_indptr, latent, rope)
+        self._calls().gather(cache, block_table, starts, kv_indptr, latent, rope)
         return latent, rope
 
     def plan(
@@ -172,7 +175,7 @@ class Attention:
             raise _core.Error(_NO_SCALE)
         if out is None or lse is None:
             out, lse = self._outputs(q_latent, "q_latent", self._config.latent_dim, out, lse)
-        self._native.decode(q_latent, q_rope, cache, out, lse)
+        self._calls().decode(q_latent, q_rope, cache, out, lse)
         return out, lse
 
     def prefill(
@@ -194,7 +197,7 @@ class Attention:
         """
         if out is None or lse is None:
             out, lse = self._outputs(q, "q", self._config.value_dim, out, lse)
-        self._native.prefill(q, k_nope, k_rope, v, q_indptr, kv_indptr, out, lse, bool(causal))
+        self._calls().prefill(q, k_nope, k_rope, v, q_indptr, kv_indptr, out, lse, bool(causal))
         return out, lse
 
     def check(self) -> None:
@@ -205,12 +208,15 @@ class Attention:
         """Which kernels run for the current plan, and why not the others."""
         return self._native.explain()
 
+    def _calls(self) -> "_core.Attention | TracedAttention":
+        return TracedAttention(self._handle) if is_dynamo_compiling() else self._native
+
     def _outputs(
         self, queries: Tensor, name: str, width: int, out: Tensor | None, lse: Tensor | None
     ) -> tuple[Tensor, Tensor]:
         config = self._config
         # Queries past the limit are about to be refused; they must not run out of memory first.
-        tokens = min(_core.leading_size(queries, name), config.max_tokens)
+        tokens = min(_leading_size(queries, name), config.max_tokens)
         if out is None:
             out = torch.empty(tokens, config.heads, width, dtype=config.dtype, device=self._device)
         if lse is None:
@@ -219,6 +225,10 @@ class Attention:
 
 
 _NO_SCALE = "scale was given, but cache_format is 'native'; it must be None"
+
+
+def _leading_size(tensor: Tensor, name: str) -> int:
+    return tensor.shape[0] if is_dynamo_compiling() else _core.leading_size(tensor, name)
 
 
 def merge(
@@ -236,8 +246,9 @@ def merge(
     A side whose LSE is infinite is ignored. `out` and `lse` may be either side's own tensors.
     """
     if out is None or lse is None:
-        _core.leading_size(out_a, "out_a")  # Refuses what is not a tensor.
+        _leading_size(out_a, "out_a")  # Refuses what is not a tensor.
         out = out_a.new_empty(out_a.shape) if out is None else out
         lse = out_a.new_empty(out_a.shape[:2], dtype=torch.float32) if lse is None else lse
-    _core.merge(out_a, lse_a, out_b, lse_b, out, lse, backend)
+    call = torch.ops.latentia.merge if is_dynamo_compiling() else _core.merge
+    call(out_a, lse_a, out_b, lse_b, out, lse, backend)
     return out, lse

@@ -8,6 +8,7 @@ from latentia import _core
 from latentia._attention import Attention
 from latentia._core import Error
 from latentia._forms import AbsorbedForm, ExpandedForm, PhaseHook
+from latentia._operators import new_handle
 from latentia._step_buffers import StepBuffers
 from latentia._tokens import find_slots, locate_tokens
 
@@ -70,6 +71,7 @@ class Step:
             self.chunk_tokens,
         )
         self._plan: _Plan | None = None
+        self._handle = new_handle(self)
 
     @property
     def chunk_tokens(self) -> int:
@@ -197,6 +199,13 @@ class Step:
         rotary_style: str,
     ) -> torch.Tensor:
         """All of a layer between its input and output projections. Overwrites `q` and `kv`."""
+        if torch.compiler.is_dynamo_compiling():
+            weights = up_weight, norm_weight, inverse_frequencies
+            numbers = norm_epsilon, rotary_scale, rotary_style
+            traced: torch.Tensor = torch.ops.latentia.layer_attention(
+                self._handle, q, kv, cache, *weights, *numbers
+            )
+            return traced
         plan, config, buffers = self._plan, self.attention.config, self._buffers
         if plan is None:
             raise Error("the step has no plan; call plan or plan_decode before the layers")

@@ -1,0 +1,64 @@
+"""`torch.compile` with `fullgraph=True`."""
+
+import pytest
+import torch
+
+import latentia as lt
+from mla_models import Batch, Oracle, relative_error, small_config
+
+
+@pytest.fixture(autouse=True)
+def fresh_compiler():
+    torch.compiler.reset()
+
+
+def test_layer_compiles_once_for_any_plan():
+    oracle = Oracle(small_config("deepseek_v3"))
+    layer = oracle.layer(torch.float32)
+    hiddens = [oracle.hidden(40), oracle.hidden(12)]
+    batch = Batch(layer, hiddens)
+    outs = [batch.step(30, 2).split([30, 2])]
+
+    layer.compile(fullgraph=True, dynamic=True)
+    outs.append(batch.decode(1, 1).split(1))
+    with torch.compiler.set_stance("fail_on_recompile"):
+        outs += [batch.decode(1, 1).split(1), batch.decode(2, 3).split([2, 3])]
+        outs.append(batch.step(6, 5).split([6, 5]))
+    for hidden, parts in zip(hiddens, zip(*outs, strict=True), strict=True):
+        oracle.assert_agrees(hidden, torch.cat(parts))
+
+
+def test_attention_calls_trace_with_their_writes():
+    config = lt.Config(heads=2, softmax_scale=0.1, dtype=torch.float32, max_tokens=8, max_batch=2)
+    attention = lt.Attention(config, "cpu")
+    indptr, table = torch.tensor([0, 5]).int(), torch.tensor([[0]]).int()
+    attention.plan(indptr, torch.tensor([5]).int(), table)
+
+    def run(cache, rows, q):
+        slots, q = torch.arange(5), q.clone()
+        latent, rope = (rows * 2).split([512, 64], 1)
+        attention.append(cache, latent, rope, slots + 8)
+        attention.fused_append(
+            cache,
+            latent,
+            rope,
+            slots,
+            q_rope=q[..., 512:],
+            positions=slots,
+            norm_weight=rows[0, :512],
+            inverse_frequencies=rows[1, :32],
+        )
+        absorbed, lse = attention.decode(q[..., :512], q[..., 512:], cache)
+        latent, rope = attention.gather(
+            cache, table, indptr[:1], indptr, torch.empty(5, 512), torch.empty(5, 64)
+        )
+        k_nope, v = latent.view(5, 2, 256).split(128, 2)
+        expanded = attention.prefill(q[..., :192], k_nope, rope, v, indptr, indptr)
+        return *lt.merge(absorbed[..., :128], lse, *expanded, *expanded), cache
+
+    torch.manual_seed(0)
+    inputs = torch.randn(5, 576), torch.randn(5, 2, 576)
+    compiled = torch.compile(run, fullgraph=True, backend="aot_eager")
+    results = compiled(attention.new_cache(1), *inputs), run(attention.new_cache(1), *inputs)
+    for out, expected in zip(*results, strict=True):
+        assert relative_error(out, expected) == 0
