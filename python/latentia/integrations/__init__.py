@@ -1,0 +1,1 @@
+"""Ways into Latentia from other libraries. Import the one you need."""
