@@ -1,0 +1,85 @@
+"""Context-parallel decode: each request's keys are spread over the ranks of a process group."""
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+
+from latentia._attention import Attention
+from latentia._core import Error
+from latentia._tokens import find_slots, locate_tokens
+
+__all__ = ["ContextParallel"]
+
+
+class ContextParallel:
+    """Key i of a request lives on rank `i // interleave % ranks`.
+
+    Every rank passes the same queries and the same, whole lengths, with its own cache and block
+    table, and gets the same result. `group` defaults to all processes.
+    """
+
+    def __init__(
+        self, attention: Attention, group: "dist.ProcessGroup | None" = None, interleave: int = 1
+    ) -> None:
+        if not isinstance(interleave, int) or interleave < 1:
+            raise Error(f"interleave is {interleave!r}; it must be a positive integer")
+        self.attention = attention
+        self._group = group
+        self._interleave = interleave
+        self._rank = dist.get_rank(group)
+        self._ranks = dist.get_world_size(group)
+
+    def local_lengths(self, kv_lens: Tensor) -> Tensor:
+        """How many of each request's first `kv_lens` keys this rank holds."""
+        run, period = self._interleave, self._interleave * self._ranks
+        return kv_lens // period * run + (kv_lens % period - self._rank * run).clamp(0, run)
+
+    def slots(
+        self, q_indptr: Tensor, kv_lens: Tensor, block_table: Tensor, *, tokens: int
+    ) -> Tensor:
+        """The slots for `Attention.append`: -1 for padding, and for other ranks' tokens."""
+        self._check_batch(q_indptr, kv_lens, block_table)
+        requests, keys = locate_tokens(q_indptr, kv_lens, tokens)
+        mine = (keys >= 0) & (keys // self._interleave % self._ranks == self._rank)
+        local_keys = torch.where(mine, self.local_lengths(keys), -1)
+        slots = torch.empty_like(keys, dtype=torch.int64)
+        return find_slots(block_table, self.attention.config.page_size, requests, local_keys, slots)
+
+    def plan(self, q_indptr: Tensor, kv_lens: Tensor, block_table: Tensor, *, tokens: int) -> None:
+        """Plans a causal step of `tokens` rows, which may be at most the config's `max_batch`."""
+        self._check_batch(q_indptr, kv_lens, block_table)
+        if tokens > (limit := self.attention.config.max_batch):
+            raise Error(
+                f"tokens is {tokens}; each is planned as a request, and max_batch is {limit}"
+            )
+        # Successive tokens do not see successive numbers of this rank's keys, as the causal mask
+        # would have it. So each token becomes a request of its own, with its own length.
+        requests, keys = locate_tokens(q_indptr, kv_lens, tokens)
+        table = block_table[requests] if len(block_table) else block_table.new_zeros(tokens, 1)
+        one_each = torch.arange(tokens + 1, dtype=torch.int32, device=keys.device)
+        self.attention.plan(one_each, self.local_lengths((keys + 1).clamp(min=0)), table)
+
+    def decode(self, q_latent: Tensor, q_rope: Tensor, cache: Tensor) -> tuple[Tensor, Tensor]:
+        """`Attention.decode` over the keys of all ranks."""
+        out, lse = self.attention.decode(q_latent, q_rope, cache)
+        all_lse = lse.new_empty(self._ranks, *lse.shape)
+        dist.all_gather(list(all_lse.unbind()), lse, group=self._group)
+        total_lse = all_lse.logsumexp(0)
+        share = torch.where(lse.isneginf(), 0, (lse - total_lse).exp())
+        # In float32, so that the error does not grow with the ranks.
+        total = out * share.unsqueeze(2)
+        dist.all_reduce(total, group=self._group)
+        return total.to(out.dtype), total_lse
+
+    def _check_batch(self, q_indptr: Tensor, kv_lens: Tensor, block_table: Tensor) -> None:
+        batch, device = len(kv_lens), self.attention.device
+        for name, tensor, shape in (
+            ("q_indptr", q_indptr, (batch + 1,)),
+            ("kv_lens", kv_lens, (batch,)),
+            ("block_table", block_table, (batch, block_table.shape[-1])),
+        ):
+            if (tensor.dtype, tensor.shape, tensor.device) != (torch.int32, shape, device):
+                raise Error(
+                    f"{name} is {tensor.dtype} {list(tensor.shape)} on {tensor.device}; "
+                    f"it must be torch.int32 {list(shape)} on {device}"
+                )
