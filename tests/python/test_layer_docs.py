@@ -1,0 +1,57 @@
+"""Runs the examples of docs/layer.md and docs/integrations.md, and examples/generate.py."""
+
+import functools
+import re
+import runpy
+from pathlib import Path
+
+import pytest
+import tokenizers
+import torch
+import torch.distributed as dist
+import transformers
+
+from latentia.integrations.transformers import patch
+from mla_models import seed_weights, small_config
+
+ROOT = Path(__file__).parents[2]
+
+
+def run_page(name, **names):
+    for block in re.findall(r"```python\n(.*?)```", (ROOT / "docs" / name).read_text(), re.DOTALL):
+        exec(compile(block, name, "exec"), names)
+    return names
+
+
+@pytest.fixture(scope="module")
+def folder(tmp_path_factory):
+    path = tmp_path_factory.mktemp("model")
+    model = seed_weights(transformers.AutoModelForCausalLM.from_config(small_config("youtu")))
+    patch(model, max_tokens=64).save_pretrained(path)
+    words = tokenizers.Tokenizer(tokenizers.models.WordLevel({f"w{i}": i for i in range(97)}, "w0"))
+    words.pre_tokenizer = tokenizers.pre_tokenizers.Whitespace()
+    transformers.PreTrainedTokenizerFast(tokenizer_object=words).save_pretrained(path)
+    return path
+
+
+def test_layer_page():
+    assert all(run_page("layer.md")["timer"].seconds().values())
+
+
+def test_integrations_page(folder, monkeypatch):
+    # test_compile.py covers the default compiler, which is slow to start.
+    monkeypatch.setattr(torch, "compile", functools.partial(torch.compile, backend="eager"))
+    monkeypatch.setenv("GLOO_SOCKET_IFNAME", "lo")
+    dist.init_process_group("gloo", store=dist.HashStore(), rank=0, world_size=1)
+    try:
+        names = run_page("integrations.md", folder=folder)
+    finally:
+        dist.destroy_process_group()
+    assert names["tokens"].shape == (1, 7)
+    assert names["out"].isfinite().all()
+
+
+def test_generate_example(folder, monkeypatch, capsys):
+    monkeypatch.setattr("sys.argv", ["generate.py", str(folder), "w5 w9", "--tokens", "3"])
+    runpy.run_path(str(ROOT / "examples" / "generate.py"), run_name="__main__")
+    assert re.fullmatch(r"w5 w9( w\d+){3}\n", capsys.readouterr().out)
