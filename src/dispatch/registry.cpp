@@ -11,6 +11,7 @@
 
 #ifdef LATENTIA_WITH_HOPPER
 #include "backends/hopper/decode.hpp"
+#include "backends/hopper/prefill.hpp"
 #endif
 
 namespace latentia::detail {
@@ -25,6 +26,7 @@ Registry collect_kernels() {
   Registry registry;
 #ifdef LATENTIA_WITH_HOPPER
   add(registry.decode, hopper_decode_entries());
+  add(registry.prefill, hopper_prefill_entries());
 #endif
 
 #ifdef LATENTIA_WITH_CUDA
