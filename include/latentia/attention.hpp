@@ -106,7 +106,7 @@ class Attention {
   void check();
 
   /// Compares the kernels with the reference at this config's sizes. Those that fail are barred,
-  /// and the next take over. It discards the plan, so call it before capturing graphs.
+  /// and the next take over. That discards the plan, so call this before capturing graphs.
   std::vector<KernelCheck> self_check();
 
   /// The kernel for the current plan; before any, for one request of one token.

@@ -102,6 +102,19 @@ void merge_sides(nb::handle out_a, nb::handle lse_a, nb::handle out_b, nb::handl
   run(a.out.device, [&](Stream stream) { merge(a, b, merged, stream, backend); });
 }
 
+nb::list self_check(Attention& self) {
+  std::vector<KernelCheck> checks;
+  {
+    const nb::gil_scoped_release release;
+    checks = self.self_check();
+  }
+  nb::list rows;
+  for (const KernelCheck& check : checks) {
+    rows.append(nb::make_tuple(check.name, name_of(check.operation), check.error, check.failure));
+  }
+  return rows;
+}
+
 // Makes None reach the function, whose error then names the argument.
 template <std::size_t... Indices, class Scope, class Function>
 void define(Scope& scope, const char* name, Function function, std::index_sequence<Indices...>) {
@@ -136,6 +149,7 @@ void bind_attention(nb::module_& module) {
   nb::class_<Attention> type(module, "Attention");
   type.def(nb::new_(&build))
       .def("check", &Attention::check, nb::call_guard<nb::gil_scoped_release>())
+      .def("self_check", self_check)
       .def("explain", &Attention::explain)
       .def_prop_ro("decode_kernel", &Attention::decode_kernel)
       .def_prop_ro("prefill_kernel", &Attention::prefill_kernel);

@@ -5,6 +5,8 @@
 #include <nanobind/stl/string_view.h>
 
 #include "convert.hpp"
+#include "dispatch/registry.hpp"
+#include "dispatch/tuning_table.hpp"
 
 namespace latentia::python {
 namespace {
@@ -27,6 +29,10 @@ void bind_dispatch(nb::module_& module) {
   nb::class_<Dispatch>(module, "Dispatch")
       .def(nb::init<std::string, std::string, std::string, std::string>());
   module.def("explain", explain_kernels);
+  module.def("chip_name", [](nb::handle device) {
+    return detail::builtin_registry().info(device_from(device)).name;
+  });
+  module.attr("TUNING_TABLE_VERSION") = detail::kTuningTableVersion;
 }
 
 }  // namespace latentia::python

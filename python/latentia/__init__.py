@@ -3,7 +3,7 @@
 from latentia._attention import Attention, merge, workspace_bytes
 from latentia._config import Config
 from latentia._core import Error, PagePool, PoolFull
-from latentia._dispatch import KernelReport, explain
+from latentia._dispatch import KernelCheck, KernelReport, explain
 from latentia._layer import Layer
 from latentia._model import Model
 from latentia._phase_timer import PhaseTimer
@@ -22,6 +22,7 @@ __all__ = [
     "CacheSize",
     "Config",
     "Error",
+    "KernelCheck",
     "KernelReport",
     "Layer",
     "Model",

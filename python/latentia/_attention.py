@@ -4,6 +4,8 @@ Shapes use T query tokens, S keys, H heads and B requests. Calls run on PyTorch'
 and autograd does not see them.
 """
 
+import warnings
+
 import torch
 from torch import Tensor
 from torch.compiler import is_dynamo_compiling
@@ -11,7 +13,7 @@ from torch.compiler import is_dynamo_compiling
 from latentia import _core
 from latentia._config import Config
 from latentia._device import DeviceLike, resolve_device
-from latentia._dispatch import PathLike, dispatch_settings
+from latentia._dispatch import KernelCheck, PathLike, dispatch_settings
 from latentia._operators import TracedAttention, new_handle
 
 
@@ -203,6 +205,19 @@ class Attention:
     def check(self) -> None:
         """Synchronise, and raise if a kernel has met bad metadata since the last check."""
         self._native.check()
+
+    def self_check(self) -> list[KernelCheck]:
+        """Compare the kernels with the reference at this config's sizes.
+
+        One that fails is barred with a warning, and the next takes over. That discards the plan,
+        so call this before capturing graphs.
+        """
+        checks = [KernelCheck(*row) for row in self._native.self_check()]
+        for check in checks:
+            if check.failure:
+                text = f"{check.name} failed the self-check and is barred: {check.failure}"
+                warnings.warn(text, RuntimeWarning, stacklevel=2)
+        return checks
 
     def explain(self) -> str:
         """Which kernels run for the current plan, and why not the others."""

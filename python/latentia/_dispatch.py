@@ -25,6 +25,18 @@ class KernelReport:
     """Its time over the chosen kernel's, where both were measured."""
 
 
+@dataclass(frozen=True)
+class KernelCheck:
+    """One kernel's result in the self-check."""
+
+    name: str
+    operation: str
+    error: float
+    """The largest relative error of a request."""
+    failure: str
+    """Empty if it passed."""
+
+
 def dispatch_settings(
     backend: str, decode_backend: str, prefill_backend: str, tuning_table: PathLike | None
 ) -> _core.Dispatch:

@@ -7,6 +7,7 @@
 #include "core/message.hpp"
 #include "core/workspace.hpp"
 #include "dispatch/dispatcher.hpp"
+#include "dispatch/self_check.hpp"
 
 namespace latentia {
 
@@ -322,6 +323,17 @@ void Attention::check() {
   if (word == 0) return;
   state.ops.zero(state.fault, sizeof word);
   throw Error(describe(Fault::unpack(word), state.config));
+}
+
+std::vector<KernelCheck> Attention::self_check() {
+  State& state = *state_;
+  const CurrentDevice current(state.ops, state.device);
+  std::vector<KernelCheck> checks =
+      detail::self_check(state.registry, state.config, state.dispatcher);
+  if (std::ranges::any_of(checks, [](const KernelCheck& one) { return !one.failure.empty(); })) {
+    state.build_kernels();
+  }
+  return checks;
 }
 
 std::string_view Attention::decode_kernel() const {

@@ -7,6 +7,7 @@
 #include <set>
 
 #include "core/message.hpp"
+#include "dispatch/tuning_table.hpp"
 
 namespace latentia {
 namespace detail {
@@ -49,6 +50,14 @@ Dispatcher::Dispatcher(const Registry& registry, const Config& config, Device de
   };
   enlist(Operation::decode, registry.decode);
   enlist(Operation::prefill, registry.prefill);
+
+  const std::string table =
+      dispatch.tuning_table.empty() ? environment("LATENTIA_TUNING_TABLE") : dispatch.tuning_table;
+  const std::vector<Measurement> measurements =
+      table.empty() ? builtin_measurements(device_.name) : read_tuning_table(table, device_.name);
+  for (const Operation operation : kOperations) {
+    pool(operation).measurements = measurements_for(measurements, operation, config);
+  }
 
   // The first to name an operation's kernel wins.
   force("decode_backend", dispatch.decode_backend, Operation::decode);

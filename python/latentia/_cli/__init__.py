@@ -13,6 +13,8 @@ import latentia
 
 COMMANDS: dict[str, str] = {
     "replay": "serve a request trace through one attention layer",
+    "explain": "say which kernel runs for a model, and why not the others",
+    "check": "compare a model's kernels with the float64 reference",
     "size": "divide memory between the workspace and the cache",
     "bench": "check and time the kernels",
 }

@@ -1,0 +1,113 @@
+// What only the C++ API can show: allocation, and views that PyTorch cannot make.
+#include "latentia/attention.hpp"
+
+#include <gtest/gtest.h>
+
+#include <atomic>
+#include <cmath>
+#include <cstdlib>
+#include <new>
+#include <vector>
+
+#include "core/arguments.hpp"
+
+namespace {
+std::atomic<int> allocations = 0;
+}
+
+void* operator new(std::size_t bytes) {
+  ++allocations;
+  if (void* memory = std::malloc(bytes == 0 ? 1 : bytes)) return memory;
+  throw std::bad_alloc();
+}
+void operator delete(void* memory) noexcept { std::free(memory); }
+void operator delete(void* memory, std::size_t /*bytes*/) noexcept { std::free(memory); }
+
+namespace latentia {
+namespace {
+
+constexpr Config kConfig{.heads = 2, .softmax_scale = 0.1, .dtype = DType::float32, .page_size = 4};
+
+// Lends tensors that all start at the same values.
+template <class Element, DType kDType>
+struct Values {
+  std::vector<Element> data;
+  TensorView operator()(std::initializer_list<std::int64_t> shape) {
+    return dense_view(data.data(), kDType, {}, shape);
+  }
+};
+using Floats = Values<float, DType::float32>;
+using Integers = Values<std::int32_t, DType::int32>;
+
+TEST(Attention, NoCallAllocatesOnceItIsBuilt) {
+  for (const KernelReport& kernel : explain(kConfig, {})) {
+    if (kernel.verdict == Verdict::unsupported) continue;
+    Attention attention(kConfig, {}, {.backend = kernel.name});
+    const Tensor cache = attention.new_cache(1);
+    Floats ones{std::vector(4096, 1.F)};
+    Floats out{std::vector(4096, 0.F)};
+    Floats rope{std::vector(4096, 0.F)};
+    Floats lse{std::vector(4, 0.F)};
+    Integers counting{{0, 1}};
+    Integers indptr{{0, 2}};
+    Integers two{{2}};
+    const Output absorbed{out({2, 2, 512}), lse({2, 2})};
+    const Output expanded{out({2, 2, 128}), lse({2, 2})};
+
+    const int before = allocations;
+    attention.append(cache, ones({2, 512}), ones({2, 64}), counting({2}));
+    attention.gather(cache, counting({1, 1}), counting({1}), indptr({2}), out({2, 512}),
+                     rope({2, 64}));
+    attention.plan(indptr({2}), two({1}), counting({1, 1}), {.max_q_len = 2});
+    attention.decode(ones({2, 2, 512}), ones({2, 2, 64}), cache, absorbed);
+    const float decode_lse = lse.data[3];
+    attention.prefill(ones({2, 2, 192}), ones({2, 2, 128}), ones({2, 64}), ones({2, 2, 128}),
+                      indptr({2}), indptr({2}), expanded);
+    merge(expanded, expanded, expanded);
+    attention.check();
+    EXPECT_EQ(allocations, before) << kernel.name;
+
+    EXPECT_NEAR(decode_lse, 57.6 + std::log(2), 1e-4) << kernel.name;
+    EXPECT_NEAR(lse.data[3], 19.2 + std::log(4), 1e-4) << kernel.name;
+    EXPECT_NEAR(out.data[0], 1, 1e-6) << kernel.name;
+  }
+}
+
+TEST(Arguments, RefuseViewsThatNoKernelCouldRead) {
+  const detail::Arguments arguments({}, DType::float32);
+  Floats values{std::vector(64, 0.F)};
+  const auto accepts = [&](const TensorView& view) {
+    try {
+      arguments.input("x", view, {"[*, 8]", {detail::kAnySize, 8}});
+      return true;
+    } catch (const Error&) {
+      return false;
+    }
+  };
+  const TensorView good = values({4, 8});
+  EXPECT_TRUE(accepts(good));
+  EXPECT_FALSE(accepts({}));
+  EXPECT_FALSE(accepts({nullptr, good.dtype, {}, 2, good.shape, good.strides}));
+  EXPECT_FALSE(accepts({good.data, good.dtype, {}, 9, good.shape, good.strides}));
+  EXPECT_FALSE(accepts({good.data, good.dtype, {}, 2, {-4, 8}, good.strides}));
+  EXPECT_FALSE(accepts({good.data, good.dtype, {}, 2, good.shape, {-8, 1}}));
+  EXPECT_FALSE(accepts({static_cast<char*>(good.data) + 1, good.dtype, {}, 2, good.shape, {8, 1}}));
+}
+
+TEST(Arguments, AGpuNeedsAlignedRowsButNoStrideThatIsNeverUsed) {
+  constexpr Device kGpu{DeviceType::cuda, 0};
+  const detail::Arguments arguments(kGpu, DType::bfloat16);
+  alignas(16) std::array<std::uint16_t, 64> memory{};
+  const auto check = [&](int offset, std::int64_t rows, std::int64_t stride) {
+    const TensorView view{&memory.at(offset), DType::bfloat16, kGpu, 2, {rows, 8}, {stride, 1}};
+    return arguments.input("x", view, {"[*, 8]", {detail::kAnySize, 8}}).strides[0];
+  };
+  EXPECT_EQ(check(8, 2, 24), 24);
+  EXPECT_THROW(check(4, 2, 24), Error);
+  EXPECT_THROW(check(0, 2, 12), Error);
+  EXPECT_EQ(check(0, 1, 13) % 8, 0);
+  EXPECT_EQ(check(1, 0, 13) % 8, 0);
+}
+
+}  // namespace
+}  // namespace latentia

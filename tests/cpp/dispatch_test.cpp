@@ -1,0 +1,306 @@
+// Dispatch, the workspace and the self-check, with kernels that the test registers.
+#include <gtest/gtest.h>
+
+#include <algorithm>
+#include <fstream>
+#include <limits>
+#include <random>
+
+#include "backends/reference/elements.hpp"
+#include "backends/reference/kernels.hpp"
+#include "core/workspace.hpp"
+#include "dispatch/dispatcher.hpp"
+#include "latentia/attention.hpp"
+
+namespace latentia::detail {
+namespace {
+
+using reference::at;
+
+constexpr Config kConfig{.heads = 4,
+                         .softmax_scale = 0.2,
+                         .latent_dim = 32,
+                         .rope_dim = 8,
+                         .nope_dim = 16,
+                         .value_dim = 16,
+                         .max_batch = 2,
+                         .max_tokens = 2};
+constexpr double kNan = std::numeric_limits<double>::quiet_NaN();
+
+using Damage = void (*)(const TensorView& out, const TensorView& lse);
+
+void none(const TensorView& /*out*/, const TensorView& /*lse*/) {}
+void wrong_value(const TensorView& out, const TensorView& /*lse*/) {
+  reference::set(at(out, 0, 3), 7, 9);
+}
+void nan_in_padding(const TensorView& out, const TensorView& /*lse*/) {
+  reference::set(at(out, out.shape[0] - 1, 0), 0, kNan);
+}
+void base_two_lse(const TensorView& /*out*/, const TensorView& lse) {
+  reference::set(at(lse, 0), 0, reference::get(at(lse, 0), 0) * 1.442695);
+}
+void failed_launch(const TensorView& /*out*/, const TensorView& /*lse*/) { throw Error("no code"); }
+
+// The reference, with its result damaged.
+template <Damage kDamage>
+class Damaged final : public DecodeKernel, public PrefillKernel {
+ public:
+  explicit Damaged(const KernelContext& context)
+      : decode_(reference_decode_entries()[0].create(context)),
+        prefill_(reference_prefill_entries()[0].create(context)) {}
+  void plan(const Batch& batch, Stream stream) override { decode_->plan(batch, stream); }
+  void decode(const Batch& batch, const DecodeArgs& args, Stream stream) override {
+    decode_->decode(batch, args, stream);
+    kDamage(args.out, args.lse);
+  }
+  void prefill(const PrefillArgs& args, Stream stream) override {
+    prefill_->prefill(args, stream);
+    kDamage(args.out, args.lse);
+  }
+
+ private:
+  std::unique_ptr<DecodeKernel> decode_;
+  std::unique_ptr<PrefillKernel> prefill_;
+};
+
+template <class Kernel, Damage kDamage = none>
+KernelEntry<Kernel> entry(std::string_view name, std::string_view backend = "test") {
+  return {name, backend, reference_decode_entries()[0].refusal,
+          reference_decode_entries()[0].scratch_bytes,
+          [](const KernelContext& context) -> std::unique_ptr<Kernel> {
+            return std::make_unique<Damaged<kDamage>>(context);
+          }};
+}
+
+template <class Kernel>
+KernelEntry<Kernel> refusing(std::string_view name) {
+  KernelEntry<Kernel> kernel = entry<Kernel>(name);
+  kernel.refusal = [](const Config&, const DeviceInfo&) -> std::optional<std::string> {
+    return "latent_dim is 32; it must be 512";
+  };
+  return kernel;
+}
+
+// These kernels, then the reference.
+Registry registry_of(std::vector<DecodeEntry> decode, std::vector<PrefillEntry> prefill = {}) {
+  decode.push_back(reference_decode_entries()[0]);
+  prefill.push_back(reference_prefill_entries()[0]);
+  return {std::move(decode), std::move(prefill), builtin_registry().ops};
+}
+
+Registry tiled_registry() {
+  return registry_of({entry<DecodeKernel>("hopper_decode_8", "hopper"),
+                      entry<DecodeKernel>("hopper_decode_16", "hopper"),
+                      entry<DecodeKernel>("hopper_decode_64", "hopper"),
+                      entry<DecodeKernel>("portable_decode_32", "portable")});
+}
+
+std::string_view choice(const Registry& registry, const Dispatcher& dispatcher, BatchShape shape) {
+  return registry.decode.at(dispatcher.choose(Operation::decode, shape).value_or(-1)).name;
+}
+
+template <class Action>
+std::string error_of(const Action& action) {
+  try {
+    action();
+  } catch (const Error& error) {
+    return error.what();
+  }
+  return "no error";
+}
+
+testing::AssertionResult contains(const std::string& text, std::string_view part) {
+  if (text.find(part) != std::string::npos) return testing::AssertionSuccess();
+  return testing::AssertionFailure() << "'" << part << "' is not in: " << text;
+}
+
+// Measurements at kConfig's sizes with pages of 64, each given as its own fields.
+Dispatch with_table(std::initializer_list<std::string_view> rows) {
+  const std::string path =
+      testing::TempDir() + testing::UnitTest::GetInstance()->current_test_info()->name() + ".json";
+  std::ofstream file(path);
+  file << R"({"version": 1, "chip": ")" << builtin_registry().info({}).name
+       << R"(", "measurements": [)";
+  for (const std::string_view& row : rows) {
+    file << (&row == rows.begin() ? "" : ",")
+         << R"({"operation": "decode", "key_dim": 40, "value_dim": 32, "page_size": 64, )" << row
+         << "}";
+  }
+  file << "]}";
+  return {.tuning_table = path};
+}
+
+TEST(Rule, TakesTheSmallestTileThatHoldsTheRowsOfTheFirstBackEnd) {
+  const Registry registry = tiled_registry();
+  Dispatcher dispatcher(registry, kConfig, {}, {});
+  EXPECT_EQ(choice(registry, dispatcher, {1, 0}), "hopper_decode_8");
+  EXPECT_EQ(choice(registry, dispatcher, {1, 2}), "hopper_decode_8");
+  EXPECT_EQ(choice(registry, dispatcher, {1, 3}), "hopper_decode_16");
+  EXPECT_EQ(choice(registry, dispatcher, {1, 5}), "hopper_decode_64");
+  EXPECT_EQ(choice(registry, dispatcher, {1, std::numeric_limits<int>::max()}), "hopper_decode_64");
+  EXPECT_EQ(dispatcher.reachable(Operation::decode), (std::vector<std::size_t>{0, 1, 2}));
+  dispatcher.bar(Operation::decode, 2, "wrong");
+  EXPECT_EQ(choice(registry, dispatcher, {1, 5}), "hopper_decode_16");
+}
+
+TEST(Rule, IgnoresTheBatchWhenInvariant) {
+  const Registry registry = tiled_registry();
+  Config config = kConfig;
+  config.batch_invariant = true;
+  EXPECT_EQ(Dispatcher(registry, config, {}, {}).reachable(Operation::decode).size(), 1);
+}
+
+TEST(Table, OverrulesTheRuleOnlyWhereItMeasuredAClearWin) {
+  const Registry registry = tiled_registry();
+  const Dispatch dispatch = with_table({
+      R"("rows": 8, "requests": 1, "microseconds": {"hopper_decode_8": 20, "portable_decode_32": 10})",
+      R"("rows": 8, "requests": 64, "microseconds": {"hopper_decode_8": 101, "hopper_decode_16": 100})",
+      R"("rows": 16, "requests": 1, "microseconds": {"hopper_decode_8": 1, "retired_kernel": 1})",
+  });
+  const Dispatcher dispatcher(registry, kConfig, {}, dispatch);
+  EXPECT_EQ(choice(registry, dispatcher, {4, 1}), "portable_decode_32");
+  EXPECT_EQ(choice(registry, dispatcher, {16, 1}), "hopper_decode_8");
+  EXPECT_EQ(choice(registry, dispatcher, {1, 4}), "hopper_decode_16") << "unmeasured is not slow";
+  EXPECT_EQ(choice(registry, dispatcher, {1, 5}), "hopper_decode_64");
+  EXPECT_EQ(dispatcher.report({1, 1})[0].slowdown, 2.0);
+  EXPECT_TRUE(contains(dispatcher.describe({1, 1}), "hopper_decode_8 is slower: measured at 2"));
+
+  Config other_pages = kConfig;
+  other_pages.page_size = 32;
+  EXPECT_EQ(choice(registry, Dispatcher(registry, other_pages, {}, dispatch), {}),
+            "hopper_decode_8");
+}
+
+TEST(Table, EveryChoiceIsAmongTheKernelsThatWereBuilt) {
+  const Registry registry = tiled_registry();
+  const Dispatch dispatch = with_table({
+      R"("rows": 100, "requests": 9, "microseconds": {"hopper_decode_64": 3, "hopper_decode_8": 1})",
+      R"("rows": 200, "requests": 1, "microseconds": {"hopper_decode_64": 3, "reference_decode": 1})",
+      R"("rows": 200, "requests": 50, "microseconds": {"hopper_decode_64": 3, "portable_decode_32": 1})",
+  });
+  for (Config config = kConfig; config.heads <= 256; config.heads += 7) {
+    const Dispatcher dispatcher(registry, config, {}, dispatch);
+    const std::vector<std::size_t> built = dispatcher.reachable(Operation::decode);
+    for (int step = 0; step < 600; ++step) {
+      const auto chosen = dispatcher.choose(Operation::decode, {step % 10 * 7, step / 10});
+      ASSERT_EQ(std::ranges::count(built, chosen), 1) << config.heads << " heads, step " << step;
+    }
+  }
+}
+
+TEST(Forcing, AKernelThatCannotRunIsAnErrorWithItsReason) {
+  const Registry registry = registry_of({refusing<DecodeKernel>("picky")});
+  EXPECT_EQ(Attention(registry, kConfig, {}).decode_kernel(), "reference_decode");
+  for (const Dispatch& forced :
+       {Dispatch{.backend = "test"}, Dispatch{.decode_backend = "picky"}}) {
+    EXPECT_TRUE(contains(error_of([&] { Attention(registry, kConfig, {}, forced); }),
+                         "picky: latent_dim is 32; it must be 512"));
+  }
+}
+
+TEST(Forcing, DecodeWorksWhereOnlyPrefillCannot) {
+  const Registry registry =
+      registry_of({entry<DecodeKernel>("fine")}, {refusing<PrefillKernel>("picky")});
+  Attention attention(registry, kConfig, {}, {.backend = "test"});
+  EXPECT_EQ(attention.decode_kernel(), "fine");
+  EXPECT_EQ(attention.prefill_kernel(), "");
+  EXPECT_TRUE(contains(error_of([&] { attention.prefill({}, {}, {}, {}, {}, {}, {}); }),
+                       "picky: latent_dim"));
+  EXPECT_TRUE(contains(error_of([&] { Attention(registry, kConfig, {}, {.backend = "picky"}); }),
+                       "no prefill kernel"));
+}
+
+TEST(SelfCheck, BarsEachWrongKernelUntilARightOneTakesOver) {
+  const Registry registry = registry_of(
+      {entry<DecodeKernel, wrong_value>("value"), entry<DecodeKernel, nan_in_padding>("padding"),
+       entry<DecodeKernel, failed_launch>("launch"), entry<DecodeKernel>("right")},
+      {entry<PrefillKernel, base_two_lse>("lse")});
+  Attention attention(registry, kConfig, {});
+  EXPECT_EQ(attention.decode_kernel(), "value");
+
+  const std::vector<KernelCheck> checks = attention.self_check();
+  ASSERT_EQ(checks.size(), 6);
+  EXPECT_TRUE(contains(checks[0].failure, "relative error"));
+  EXPECT_TRUE(contains(checks[1].failure, "NaN"));
+  EXPECT_EQ(checks[2].failure, "no code");
+  EXPECT_EQ(checks[3].failure, "");
+  EXPECT_TRUE(contains(checks[4].failure, "LSE"));
+  EXPECT_EQ(checks[5].failure, "");
+  EXPECT_EQ(attention.decode_kernel(), "right");
+  EXPECT_EQ(attention.prefill_kernel(), "reference_prefill");
+  EXPECT_TRUE(contains(attention.explain(), "value is excluded: it failed the self-check"));
+  EXPECT_EQ(Attention(registry, kConfig, {}).decode_kernel(), "value") << "a bar is not global";
+}
+
+TEST(SelfCheck, NothingTakesOverFromAForcedKernel) {
+  const Registry registry = registry_of({entry<DecodeKernel, wrong_value>("value")});
+  Attention attention(registry, kConfig, {}, {.backend = "value"});
+  EXPECT_TRUE(contains(error_of([&] { attention.self_check(); }), "failed the self-check"));
+  std::int32_t zero = 0;
+  const auto integers = [&](std::initializer_list<std::int64_t> shape) {
+    return dense_view(&zero, DType::int32, {}, shape);
+  };
+  EXPECT_TRUE(contains(error_of([&] {
+                         attention.plan(integers({1}), integers({0}), integers({0, 0}));
+                       }),
+                       "failed the self-check"));
+}
+
+TEST(SelfCheck, PassesEveryKernelOfThisCpu) {
+  std::mt19937 random(0);  // NOLINT(cert-msc32-c,cert-msc51-cpp): seeded, to be repeatable.
+  const auto between = [&](int low, int high) {
+    return std::uniform_int_distribution(low, high)(random);
+  };
+  for (int round = 0; round < 6; ++round) {
+    const Config config{.heads = between(1, 20),
+                        .softmax_scale = 0.1,
+                        .latent_dim = 32 * between(1, 3),
+                        .rope_dim = 32 * between(0, 1),
+                        .nope_dim = 32,
+                        .value_dim = 32 * between(1, 2),
+                        .dtype = static_cast<DType>(round % 3),
+                        .page_size = between(1, 70)};
+    for (const KernelReport& kernel : explain(config, {})) {
+      if (kernel.verdict == Verdict::unsupported || kernel.backend == "reference") continue;
+      for (const KernelCheck& check :
+           Attention(config, {}, {.backend = kernel.name}).self_check()) {
+        EXPECT_EQ(check.failure, "") << check.name << " in round " << round;
+      }
+    }
+  }
+}
+
+TEST(Workspace, HoldsEveryKernelsScratchAlignedAtAnyAddress) {
+  const Registry& registry = builtin_registry();
+  const DeviceInfo cpu = registry.info({});
+  std::mt19937 random(0);  // NOLINT(cert-msc32-c,cert-msc51-cpp): seeded, to be repeatable.
+  const auto up_to = [&](int high) { return std::uniform_int_distribution(1, high)(random); };
+  for (int round = 0; round < 50; ++round) {
+    const Config config{.heads = up_to(64),
+                        .softmax_scale = 1,
+                        .latent_dim = 32 * up_to(16),
+                        .page_size = up_to(256),
+                        .max_batch = up_to(64),
+                        .max_tokens = up_to(64),
+                        .max_context = up_to(200000)};
+    const WorkspaceLayout layout(registry, config, cpu);
+    ASSERT_EQ(layout.bytes(), workspace_bytes(config, {}));
+    const std::unique_ptr<std::byte[]> memory(new std::byte[layout.bytes() + 256]);
+    std::byte* const start = memory.get() + up_to(256);
+    const Regions regions = layout.divide(start);
+    const auto holds = [&](const auto& entries, std::byte* region, std::byte* end) {
+      return std::bit_cast<std::uintptr_t>(region) % 256 == 0 &&
+             std::ranges::all_of(entries, [&](const auto& kernel) {
+               return kernel.refusal(config, cpu) ||
+                      region + kernel.scratch_bytes(config, cpu) <= end;
+             });
+    };
+    EXPECT_GE(static_cast<void*>(regions.fault), start);
+    EXPECT_LE(static_cast<void*>(regions.fault + 1), regions.decode);
+    EXPECT_TRUE(holds(registry.decode, regions.decode, regions.prefill));
+    EXPECT_TRUE(holds(registry.prefill, regions.prefill, start + layout.bytes()));
+  }
+}
+
+}  // namespace
+}  // namespace latentia::detail

@@ -1,0 +1,146 @@
+"""Forcing kernels, tuning tables, the self-check, and their commands."""
+
+import json
+from types import SimpleNamespace
+
+import pytest
+
+import latentia as lt
+from latentia import _core
+from latentia._cli import main
+
+CONFIG = lt.Config(heads=4, softmax_scale=0.1, max_batch=2, max_tokens=4)
+AUTOMATIC = lt.Attention(CONFIG, "cpu")
+REFERENCE = ("reference_decode", "reference_prefill")
+
+
+def kernels(**options):
+    attention = lt.Attention(CONFIG, "cpu", **options)
+    return attention.decode_kernel, attention.prefill_kernel
+
+
+def test_decode_and_prefill_are_forced_together_or_apart():
+    assert kernels(backend="reference") == REFERENCE
+    assert kernels(backend="reference_decode") == (REFERENCE[0], AUTOMATIC.prefill_kernel)
+    assert kernels(prefill_backend="reference") == (AUTOMATIC.decode_kernel, REFERENCE[1])
+    specific = AUTOMATIC.decode_kernel
+    assert kernels(backend="reference", decode_backend=specific) == (specific, REFERENCE[1])
+
+
+def test_the_environment_forces_what_no_argument_does(monkeypatch):
+    monkeypatch.setenv("LATENTIA_DECODE_BACKEND", "reference")
+    assert kernels() == (REFERENCE[0], AUTOMATIC.prefill_kernel)
+    assert "LATENTIA_DECODE_BACKEND is 'reference'" in lt.Attention(CONFIG, "cpu").explain()
+    assert kernels(backend=AUTOMATIC.decode_kernel)[0] == AUTOMATIC.decode_kernel
+    monkeypatch.setenv("LATENTIA_BACKEND", "fastest")
+    with pytest.raises(lt.Error, match=r"LATENTIA_BACKEND is 'fastest'.* reference"):
+        kernels()
+
+
+@pytest.mark.parametrize(
+    "options",
+    [
+        {"backend": "hopper"},
+        {"prefill_backend": "portable"},
+        {"decode_backend": "reference_prefill"},
+        {"backend": None},
+    ],
+    ids=str,
+)
+def test_forcing_what_cannot_run_is_an_error(options):
+    ((argument, name),) = options.items()
+    with pytest.raises(lt.Error, match=f"{argument} is {name!r}"):
+        kernels(**options)
+
+
+def test_explain_gives_every_kernel_a_reason(device):
+    attention, reports = lt.Attention(CONFIG, device), lt.explain(CONFIG, device)
+    chosen = [report.name for report in reports if report.verdict == "chosen"]
+    assert chosen == [attention.decode_kernel, attention.prefill_kernel]
+    for report in reports:
+        assert report.reason
+        assert f"{report.name} is {report.verdict}: {report.reason}" in attention.explain()
+
+
+def table(times=None, **changes):
+    sizes = {"operation": "decode", "key_dim": 576, "value_dim": 512, "page_size": 64}
+    row = sizes | {"rows": 8, "requests": 1, "microseconds": times or {"reference_decode": 1}}
+    chip = _core.chip_name(AUTOMATIC.device)
+    return json.dumps({"version": 1, "chip": chip, "measurements": [row]} | changes).encode()
+
+
+def test_a_table_is_loaded_by_argument_or_environment(tmp_path, monkeypatch):
+    path = tmp_path / "tuned.json"
+    times = {AUTOMATIC.decode_kernel: 9, "reference_decode": 3}
+    path.write_bytes(b"\xef\xbb\xbf" + table(times) + b"\r\n")
+    assert kernels(tuning_table=path)[0] == "reference_decode"
+    monkeypatch.setenv("LATENTIA_TUNING_TABLE", str(path))
+    slowdowns = {report.name: report.slowdown for report in lt.explain(CONFIG, "cpu")}
+    assert {name: slowdowns[name] for name in times} == {k: t / 3 for k, t in times.items()}
+
+
+BAD_TABLES = {
+    "another chip": (table(chip="NVIDIA A100"), "measured on NVIDIA A100"),
+    "a later version": (table(version=2), "version is 2"),
+    "cut short": (table()[:-9], "not valid JSON"),
+    "empty": (b"", "not valid JSON"),
+    "binary": (b'{"chip": "\xff\xfe', "not valid JSON"),
+    "another kind of JSON": (b"[1]", "array"),
+    "a missing field": (table(measurements=[{}]), "key_dim"),
+    "a negative time": (table({"reference_decode": -1}), "time of reference_decode"),
+    "huge": (b" " * 5_000_000, "limit"),
+}
+
+
+@pytest.mark.parametrize("kind", BAD_TABLES)
+def test_a_bad_table_is_refused_by_name(tmp_path, kind):
+    content, cause = BAD_TABLES[kind]
+    path = tmp_path / "tuned.json"
+    path.write_bytes(content)
+    with pytest.raises(lt.Error, match=rf"tuning table '.*tuned.json' is refused: .*{cause}"):
+        kernels(tuning_table=path)
+
+
+def test_a_table_that_is_not_a_file(tmp_path):
+    for path in (tmp_path, tmp_path / "absent.json"):
+        with pytest.raises(lt.Error, match=rf"{path.name}' cannot be read"):
+            kernels(tuning_table=path)
+
+
+@pytest.mark.parametrize("model", ["deepseek-v2-lite", "glm-4.7-flash", "mistral-small-4"])
+def test_the_self_check_passes_whatever_the_limits(device, model):
+    config = lt.Model.from_config(model).config(4, max_batch=1, max_tokens=1, max_context=1)
+    attention = lt.Attention(config, device)
+    checks = attention.self_check()
+    assert {attention.decode_kernel, attention.prefill_kernel} <= {check.name for check in checks}
+    assert all(not check.failure and 0 < check.error <= 0.005 for check in checks)
+
+
+def test_a_barred_kernel_is_a_warning():
+    """Wrong kernels themselves are registered in tests/cpp/dispatch_test.cpp."""
+    attention = lt.Attention(CONFIG, "cpu")
+    attention._native = SimpleNamespace(self_check=lambda: [("broken", "decode", 0.5, "too far")])
+    with pytest.warns(RuntimeWarning, match="broken failed the self-check and is barred: too far"):
+        attention.self_check()
+
+
+def command(capsys, *arguments):
+    status = main([*map(str, arguments)])
+    captured = capsys.readouterr()
+    return status, captured.out + (captured.err if status else "")
+
+
+@pytest.mark.parametrize("name", ["explain", "check"])
+def test_the_commands_name_the_chosen_kernels(capsys, device, name):
+    attention = lt.Attention(lt.Model.from_config("deepseek-v3").config(16), device)
+    chosen = {attention.decode_kernel, attention.prefill_kernel}
+    arguments = (name, "--model", "deepseek-v3", "--tensor-parallel", 16, "--device", device)
+    status, text = command(capsys, *arguments)
+    assert status == 0
+    assert all(kernel in text for kernel in chosen)
+    report = json.loads(command(capsys, *arguments, "--json")[1])
+    assert chosen <= {kernel["name"] for kernel in report["kernels"]}
+
+    status, text = command(capsys, *arguments, "--backend", "fastest")
+    assert status == 2
+    assert "backend is 'fastest'" in text
