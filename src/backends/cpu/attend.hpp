@@ -13,7 +13,7 @@ template <class Isa, class Cells = FloatCells<Isa>, class Multiplier = RegisterM
 class TileKernel {
  public:
   static void load_queries(Tile& tile, const Row* queries) {
-    const int cells = key_cells(tile);
+    const int cells = depth(tile.shape.key_dim());
     const std::ptrdiff_t panel = query_panel(tile);
     const int last_panel = (tile.rows - 1) / kLanes;
     std::memset(tile.queries + last_panel * panel, 0, sizeof(float) * panel);
@@ -47,7 +47,7 @@ class TileKernel {
                          .c_row = tile.score_stride(),
                          .rows = block.count,
                          .vectors = ceil_div(tile.rows - first_row, kLanes),
-                         .depth = key_cells(tile),
+                         .depth = depth(tile.shape.key_dim()),
                          .accumulate = false};
     const Product outputs{.a = tile.scores + first_row,
                           .a_row = 1,
@@ -59,14 +59,18 @@ class TileKernel {
                           .c_row = shape.value_stride(),
                           .rows = tile.rows - first_row,
                           .vectors = ceil_div(shape.value_dim, kLanes),
-                          .depth = ceil_div(block.count, Cells::kValuesPerCell),
+                          .depth = depth(block.count),
                           .accumulate = true};
 
     Prefetcher<Isa> prefetcher(shape, next);
     prefetcher.spread_over(Multiplier::tiles(scores) + Multiplier::tiles(outputs));
-    Multiplier::multiply(scores, prefetcher);
+    Multiplier::multiply(scores, tile.weights, prefetcher);
     for (int row = first_row; row < tile.rows; row += kLanes) softmax(tile, block, row);
-    Multiplier::multiply(outputs, prefetcher);
+    for (int step = ceil_div(block.count, Cells::kValuesPerCell); step < outputs.depth; ++step) {
+      std::fill_n(tile.scores + step * outputs.a_step, round_up(tile.rows, kLanes), 0.0F);
+      std::fill_n(tile.values + step * value_stride, outputs.vectors * kLanes, 0.0F);
+    }
+    Multiplier::multiply(outputs, tile.weights, prefetcher);
   }
 
   static constexpr InstructionSet kTable{Isa::kBlockKeys, load_queries, attend, Simd<Isa>::widen,
@@ -81,8 +85,9 @@ class TileKernel {
   static constexpr float kHidden = -std::numeric_limits<float>::infinity();
   static_assert(Isa::kBlockKeys % 2 == 0 && Isa::kBlockKeys <= kMaxBlockKeys);
 
-  static int key_cells(const Tile& tile) {
-    return ceil_div(tile.shape.key_dim(), Cells::kValuesPerCell);
+  // The cells that a sum over `values` takes. Those past the values hold zeros on both sides.
+  static int depth(int values) {
+    return round_up(ceil_div(values, Cells::kValuesPerCell), Multiplier::kDepthStep);
   }
 
   static std::ptrdiff_t query_panel(const Tile& tile) { return tile.shape.key_stride() * kLanes; }

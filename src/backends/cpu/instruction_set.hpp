@@ -66,6 +66,7 @@ struct Tile {
   float* keys = nullptr;     // [key][cell]
   float* values = nullptr;   // [key or pair of keys][value]
   float* scores = nullptr;   // [key][row]
+  float* weights = nullptr;  // [row][pair of keys], for products that need this order
 
   [[nodiscard]] constexpr std::ptrdiff_t score_stride() const { return padded_stride(rows); }
 };
@@ -86,7 +87,9 @@ extern const InstructionSet kGeneric;
 #ifdef __x86_64__
 extern const InstructionSet kAvx2;
 extern const InstructionSet kAvx512;
-extern const InstructionSet kAvx512Bf16;  // Attends bfloat16 only.
+// These two attend bfloat16 only.
+extern const InstructionSet kAvx512Bf16;
+extern const InstructionSet kAmx;
 #endif
 
 }  // namespace latentia::detail::cpu

@@ -122,7 +122,7 @@ std::optional<std::string> refusal(const Variant& variant, const Config& config,
   if (device.device.type != DeviceType::cpu) {
     return message("device is ", name_of(device.device), "; it must be cpu");
   }
-  if (!variant.is_available()) return message("this processor lacks ", variant.features);
+  if (!variant.is_available) return message("this processor lacks ", variant.features);
   if (variant.bfloat16_only && config.dtype != DType::bfloat16) {
     return message("dtype is ", name_of(config.dtype), "; it must be bfloat16");
   }
@@ -131,18 +131,19 @@ std::optional<std::string> refusal(const Variant& variant, const Config& config,
 
 template <class Kernel, std::size_t kIndex>
 KernelEntry<typename Kernel::Interface> entry() {
-  static constexpr const Variant& kVariant = kVariants[kIndex];
   return {
-      .name = Kernel::kAbsorbed ? kVariant.decode_name : kVariant.prefill_name,
+      .name = Kernel::kAbsorbed ? variants()[kIndex].decode_name : variants()[kIndex].prefill_name,
       .backend = "cpu",
-      .refusal = [](const Config& config,
-                    const DeviceInfo& device) { return refusal(kVariant, config, device); },
+      .refusal =
+          [](const Config& config, const DeviceInfo& device) {
+            return refusal(variants()[kIndex], config, device);
+          },
       .scratch_bytes =
           [](const Config& config, const DeviceInfo& device) {
             return Scheduler::scratch_bytes(head_shape(config, Kernel::kAbsorbed), device);
           },
       .create = [](const KernelContext& context) -> std::unique_ptr<typename Kernel::Interface> {
-        return std::make_unique<Kernel>(*kVariant.instructions, context);
+        return std::make_unique<Kernel>(*variants()[kIndex].instructions, context);
       }};
 }
 
@@ -155,11 +156,11 @@ auto entries(std::index_sequence<kIndices...> /*variants*/) {
 }  // namespace cpu
 
 std::vector<DecodeEntry> cpu_decode_entries() {
-  return cpu::entries<cpu::Decode>(std::make_index_sequence<cpu::kVariants.size()>());
+  return cpu::entries<cpu::Decode>(std::make_index_sequence<cpu::kVariantCount>());
 }
 
 std::vector<PrefillEntry> cpu_prefill_entries() {
-  return cpu::entries<cpu::Prefill>(std::make_index_sequence<cpu::kVariants.size()>());
+  return cpu::entries<cpu::Prefill>(std::make_index_sequence<cpu::kVariantCount>());
 }
 
 }  // namespace latentia::detail

@@ -52,7 +52,9 @@ class Prefetcher {
 template <class Isa>
 class RegisterMultiplier {
  public:
-  static void multiply(const Product& product, Prefetcher<Isa>& prefetcher) {
+  static constexpr int kDepthStep = 1;
+
+  static void multiply(const Product& product, float* /*spare*/, Prefetcher<Isa>& prefetcher) {
     const int steps = ceil_div(product.depth, ceil_div(product.depth, kMaxSteps));
     for (int step = 0; step < product.depth; step += steps) {
       Product slice = product;

@@ -38,9 +38,8 @@ std::int64_t index_at(const TensorView& indices, std::int64_t position) {
 class Converter {
  public:
   explicit Converter(DType dtype)
-      : dtype_(dtype), instructions_(*std::ranges::find_if(kVariants, [](const Variant& variant) {
-                                        return variant.is_available();
-                                      })->instructions) {}
+      : dtype_(dtype),
+        instructions_(*std::ranges::find_if(variants(), &Variant::is_available)->instructions) {}
 
   void load(const std::byte* row, int first, int count, float* to) const {
     instructions_.widen(row + first * element_bytes(dtype_), dtype_, count, to);

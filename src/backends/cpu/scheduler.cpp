@@ -40,9 +40,10 @@ struct ThreadLayout {
         keys(queries + tile_rows(shape) * shape.key_stride()),
         values(keys + kMaxBlockKeys * shape.key_stride()),
         scores(values + kMaxBlockKeys * shape.value_stride()),
-        end(scores + kMaxBlockKeys * padded_stride(tile_rows(shape))) {}
+        weights(scores + kMaxBlockKeys * padded_stride(tile_rows(shape))),
+        end(weights + tile_rows(shape) * padded_stride(kMaxBlockKeys / 2)) {}
 
-  std::ptrdiff_t queries, keys, values, scores, end;
+  std::ptrdiff_t queries, keys, values, scores, weights, end;
 };
 
 void write_empty_rows(const Step& step, std::int64_t first_token, std::int64_t end_token) {
@@ -197,7 +198,8 @@ void Scheduler::attend(const Step& step, const Task& task, float* memory) const 
             .queries = memory + layout.queries,
             .keys = memory + layout.keys,
             .values = memory + layout.values,
-            .scores = memory + layout.scores};
+            .scores = memory + layout.scores,
+            .weights = memory + layout.weights};
   std::fill(tile.partial.maximum, tile.partial.sum, kMinusInfinity);
   std::fill(tile.partial.sum, partial + partial_floats(shape_, task.rows), 0.0F);
 
