@@ -160,7 +160,7 @@ def test_means_markdown_and_chart_of_saved_runs(bench, tmp_path):
 
     pytest.importorskip("matplotlib")
     assert bench("--load", first, second, "--plot", tmp_path / "chart.svg")[0] == 0
-    assert "latency: 2.00 (2 of 7 cases)" in (tmp_path / "chart.svg").read_text()
+    assert "latency: 2.00" in (tmp_path / "chart.svg").read_text()
 
 
 def test_a_saved_name_stays_text_in_markdown(bench, tmp_path):

@@ -16,7 +16,7 @@ def check_target(path: Path) -> None:
     if path.suffix.lower() not in _FORMATS:
         raise Error(f"the chart's file is {path}; it must end in one of {', '.join(_FORMATS)}")
     if importlib.util.find_spec("matplotlib") is None:
-        raise Error("the chart needs Matplotlib: pip install matplotlib")
+        raise Error("the chart needs Matplotlib: install latentia[plot]")
 
 
 def plot(run: Run, path: Path) -> None:
@@ -34,7 +34,7 @@ def plot(run: Run, path: Path) -> None:
         ]
         if bars:
             mean = group.peer_speedup if has_peers else group.baseline_speedup
-            partial = f" ({len(bars)} of {group.cases} cases)" * (len(bars) < group.cases)
+            partial = f"\n({len(bars)} of {group.cases} cases)" * (len(bars) < group.cases)
             panels.append((f"{group.name}: {mean:.2f}{partial}", bars))
     if not panels:
         raise Error("there is nothing to draw: no case has a peer's or PyTorch's time")

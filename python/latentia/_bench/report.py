@@ -33,6 +33,10 @@ def _time(microseconds: float | None) -> str:
     return "" if microseconds is None else f"{microseconds:,.1f}"
 
 
+def _tflops(rate: float) -> str:
+    return f"{rate:,.0f}" if rate >= 10 else f"{rate:.3f}"
+
+
 def _ratio(value: float | None) -> str:
     return "" if value is None else f"{value:.2f}"
 
@@ -51,29 +55,33 @@ def _time_columns(members: Sequence[Measurement], field: str, label: str) -> Ite
 
 
 def _group_sections(group: str, members: dict[Case, Measurement], wide: bool) -> Iterator[Section]:
-    def section(title: str, columns: Sequence[_Column]) -> Section:
-        header = ["Case", "Kernel", *(name for name, _ in columns)]
+    def section(title: str, columns: Sequence[_Column], with_kernel: bool = True) -> Section:
+        if with_kernel:
+            columns = [("Kernel", lambda found: found.kernel), *columns]
+        header = ["Case", *(name for name, _ in columns)]
         rows = [
-            [case.name, found.kernel, *(cell(found) for _, cell in columns)]
-            for case, found in members.items()
+            [case.name, *(cell(found) for _, cell in columns)] for case, found in members.items()
         ]
-        return Section(title, header, rows, text_columns=2)
+        return Section(title, header, rows, text_columns=1 + with_kernel)
 
     times = list(members.values())
     best_peer: _Column = ("Best peer", lambda found: _time(min(found.peers.values(), default=None)))
+    baselines = list(_time_columns(times, "baselines", ""))
     yield section(
         group,
         [
             ("Time", lambda found: _time(found.time)),
             ("Floor", lambda found: _time(found.floor)),
             ("GB/s", lambda found: f"{found.gb_per_s:,.{int(found.gb_per_s < 100)}f}"),
-            ("TFLOPS", lambda found: f"{found.tflops:.{3 if found.tflops < 10 else 0}f}"),
+            ("TFLOPS", lambda found: _tflops(found.tflops)),
             *(_time_columns(times, "peers", " (recorded)") if wide else [best_peer]),
             ("Over peers", lambda found: _ratio(found.peer_speedup)),
-            *_time_columns(times, "baselines", ""),
+            *(baselines if len(baselines) == 1 else []),
             ("Over PyTorch", lambda found: _ratio(found.baseline_speedup)),
         ],
     )
+    if len(baselines) > 1:
+        yield section(f"{group}: PyTorch's times", baselines, with_kernel=False)
     if any(found.kernels for found in times):
         gap: _Column = ("From the best", lambda found: _percent(found.choice_slowdown))
         yield section(f"{group}: every kernel", [gap, *_time_columns(times, "kernels", "")])
@@ -138,7 +146,7 @@ def _preamble(run: Run) -> list[str]:
     if run.rates is not None:
         lines.append(
             f"The floor rests on reading at {run.rates.read_gb_per_s:,.0f} GB/s and on matrix "
-            f"products at {run.rates.tflops:,.3g} TFLOPS, measured in the same run."
+            f"products at {_tflops(run.rates.tflops)} TFLOPS, measured in the same run."
         )
     if any(found.peers for found in run.measured().values()):
         lines.append("The peers' times were recorded separately, on the same model of card.")
@@ -165,15 +173,15 @@ def print_tables(run: Run, changes: Sequence[Change], console: Console) -> None:
     for line in _preamble(run):
         console.print(line, soft_wrap=True)
     for section in _sections(run, changes, wide=False):
-        table = Table(box=box.SIMPLE_HEAD, show_edge=False, pad_edge=False, collapse_padding=True)
+        table = Table(box=box.SIMPLE_HEAD, show_edge=False, pad_edge=False)
         for index, name in enumerate(section.header):
             # Headings wrap, so that the table is narrow and no figure is ever cut short.
             words = [*name.split(), *(row[index] for row in section.rows)]
             justify = "left" if index < section.text_columns else "right"
-            table.add_column(name, justify=justify, width=max(map(len, words)) + 1)  # type: ignore[arg-type]
+            table.add_column(name, justify=justify, width=max(map(len, words)))  # type: ignore[arg-type]
         for row in section.rows:
             table.add_row(*row)
-        table.width = sum((column.width or 0) + 2 for column in table.columns)
+        table.width = sum((column.width or 0) + 3 for column in table.columns) - 3
         console.print(f"\n{section.title}", style="bold")
         console.print(table, crop=False)
     if notes := _notes(run):
