@@ -9,10 +9,12 @@
 namespace latentia::detail {
 
 struct AppendArgs {
-  TensorView cache;   // [pages, page_size, latent + rope]
+  TensorView cache;   // [pages, page_size, row]; uint8 in the FP8 formats
   TensorView latent;  // [T, latent]
   TensorView rope;    // [T, rope]
   TensorView slots;   // [T] int32 or int64; negative ones are skipped
+  CacheFormat format = CacheFormat::native;
+  const float* scale = nullptr;  // On the device; for CacheFormat::fp8 alone.
 };
 
 // Normalises the latent and rotates both rotary parts, all in place, and appends the results.
@@ -30,12 +32,23 @@ struct FusedAppendArgs {
 // Request b's keys from starts[b] on fill rows kv_indptr[b] to kv_indptr[b + 1]. Rows that get no
 // key are zeroed.
 struct GatherArgs {
-  TensorView cache;        // [pages, page_size, latent + rope]
+  TensorView cache;        // [pages, page_size, row]
   TensorView block_table;  // [B, W] int32
   TensorView starts;       // [B] int32
   TensorView kv_indptr;    // [B + 1] int32
   TensorView latent;       // [S, latent]
   TensorView rope;         // [S, rope]
+  CacheFormat format = CacheFormat::native;
+  const float* scale = nullptr;
+};
+
+// Request b's keys from starts[b] on are a tree's tokens. Those whose bits are set in accepted[b]
+// move to the front, in order, byte for byte.
+struct KeepAcceptedArgs {
+  TensorView cache;        // [pages, page_size, row], in any format
+  TensorView block_table;  // [B, W] int32
+  TensorView starts;       // [B] int32
+  TensorView accepted;     // [B] int64
 };
 
 // `out` and `lse` may be either side's own tensors.
@@ -67,6 +80,10 @@ class DeviceOps {
   virtual void append(const AppendArgs& args, FaultWord* fault, Stream stream) const = 0;
   virtual void fused_append(const FusedAppendArgs& args, FaultWord* fault, Stream stream) const = 0;
   virtual void gather(const GatherArgs& args, FaultWord* fault, Stream stream) const = 0;
+  virtual void keep_accepted(const KeepAcceptedArgs& /*args*/, FaultWord* /*fault*/,
+                             Stream /*stream*/) const {
+    throw Error("this device cannot move cache rows");
+  }
   virtual void merge(const MergeArgs& args, Stream stream) const = 0;
 };
 

@@ -11,6 +11,7 @@
 
 #include "backends/fault.hpp"
 #include "latentia/config.hpp"
+#include "latentia/error.hpp"
 #include "latentia/tensor.hpp"
 
 namespace latentia::detail {
@@ -31,6 +32,8 @@ struct KernelContext {
   // one region, which belongs to whichever planned last; its prefill kernel has another.
   std::byte* scratch = nullptr;
   FaultWord* fault = nullptr;  // On the device.
+  // The same, for sparse attention, which must leave decode's plan alone.
+  std::byte* sparse_scratch = nullptr;
 };
 
 struct Batch {
@@ -38,14 +41,27 @@ struct Batch {
   TensorView kv_lens;      // [B] int32
   TensorView block_table;  // [B, W] int32
   bool causal = true;
+  // [T] int64, dense, or without data. It narrows the causal mask: a token sees its request's j-th
+  // new token only if bit j of its word is set. Requests of over kMaxTreeTokens are plain chains.
+  TensorView tree_mask;
 };
 
+constexpr int kMaxTreeTokens = 64;
+
 struct DecodeArgs {
-  TensorView q_latent;  // [T, H, latent]
-  TensorView q_rope;    // [T, H, rope]
-  TensorView cache;     // [pages, page_size, latent + rope]
-  TensorView out;       // [T, H, latent]
-  TensorView lse;       // [T, H] float32
+  TensorView q_latent;           // [T, H, latent]
+  TensorView q_rope;             // [T, H, rope]
+  TensorView cache;              // [pages, page_size, row]; uint8 in the FP8 formats
+  TensorView out;                // [T, H, latent]
+  TensorView lse;                // [T, H] float32
+  const float* scale = nullptr;  // On the device; for CacheFormat::fp8 alone.
+};
+
+// Each token attends to the slots in its row of `indices`. Negative ones are skipped, and so are
+// those outside the cache, which are faults.
+struct SparseArgs {
+  DecodeArgs decode;
+  TensorView indices;  // [T, top_k] int32
 };
 
 struct PrefillArgs {
@@ -67,6 +83,9 @@ class DecodeKernel {
   virtual void plan(const Batch& batch, Stream stream) = 0;
   // `batch` is the one that was last planned.
   virtual void decode(const Batch& batch, const DecodeArgs& args, Stream stream) = 0;
+  virtual void sparse(const SparseArgs& /*args*/, Stream /*stream*/) {
+    throw Error("this kernel has no sparse attention");
+  }
 };
 
 class PrefillKernel {
@@ -84,6 +103,7 @@ struct KernelEntry {
   std::optional<std::string> (*refusal)(const Config&, const DeviceInfo&);
   std::size_t (*scratch_bytes)(const Config&, const DeviceInfo&);
   std::unique_ptr<Kernel> (*create)(const KernelContext&);
+  std::size_t (*sparse_scratch_bytes)(const Config&, const DeviceInfo&) = nullptr;
 };
 
 using DecodeEntry = KernelEntry<DecodeKernel>;
