@@ -8,7 +8,7 @@
 
 #include <numbers>
 
-#include "backends/cuda/strided.cuh"
+#include "backends/cuda/cache_row.cuh"
 #include "backends/device_ops.hpp"
 
 namespace latentia::detail::gpu {
@@ -32,10 +32,11 @@ class Indices {
 };
 
 struct AppendParams {
-  Strided<Chunk> cache, latent, rope;
+  Strided<std::byte> cache;
+  Strided<Chunk> latent, rope;
   Indices slots;
   std::int64_t tokens, pages, page_size;
-  int latent_chunks, rope_chunks;
+  RowLayout layout;
   FaultWord* fault;
 
   AppendParams(const AppendArgs& args, FaultWord* fault_word)
@@ -46,12 +47,11 @@ struct AppendParams {
         tokens(args.latent.shape[0]),
         pages(args.cache.shape[0]),
         page_size(args.cache.shape[1]),
-        latent_chunks(row_chunks(args.latent)),
-        rope_chunks(row_chunks(args.rope)),
+        layout{args.format, row_chunks(args.latent), row_chunks(args.rope), args.scale},
         fault(fault_word) {}
 
   // Null if the token is skipped or its slot is outside the cache.
-  __device__ Chunk* cache_row(std::int64_t token) const {
+  __device__ std::byte* cache_row(std::int64_t token) const {
     const std::int64_t slot = slots[token];
     if (slot < 0) return nullptr;
     if (slot < pages * page_size) return cache.at(slot / page_size, slot % page_size);
@@ -62,18 +62,20 @@ struct AppendParams {
   }
 };
 
+template <class Element>
 __global__ void __launch_bounds__(kAppendWarps* kWarpThreads)
-    append_kernel(const AppendParams params) {
+    append_kernel(const __grid_constant__ AppendParams params) {
   const std::int64_t token = std::int64_t{blockIdx.x} * kAppendWarps + threadIdx.x / kWarpThreads;
   if (token >= params.tokens) return;
-  Chunk* __restrict__ row = params.cache_row(token);
-  if (row == nullptr) return;
-  const Chunk* __restrict__ latent = params.latent.at(token);
-  const Chunk* __restrict__ rope = params.rope.at(token);
-  const int chunks = params.latent_chunks + params.rope_chunks;
-  for (int chunk = threadIdx.x % kWarpThreads; chunk < chunks; chunk += kWarpThreads) {
-    row[chunk] = chunk < params.latent_chunks ? latent[chunk] : rope[chunk - params.latent_chunks];
+  const int lane = static_cast<int>(threadIdx.x % kWarpThreads);
+  const RowWriter<Element> row(params.layout, params.cache_row(token));
+  const Chunk* latent = params.latent.at(token);
+  const int chunks = params.layout.latent_chunks;
+#pragma unroll 1
+  for (int chunk = lane; chunk - lane < chunks; chunk += kWarpThreads) {
+    row.store_latent(chunk, chunk < chunks ? latent[chunk] : Chunk{});
   }
+  row.copy_rope(params.rope.at(token), lane, kWarpThreads);
 }
 
 struct FusedAppendParams {
@@ -89,9 +91,10 @@ struct FusedAppendParams {
 
 // Rounds twice, as DeepSeek's RMSNorm in transformers does: before the weight and after it.
 template <class Element>
-__device__ void normalise(const FusedAppendParams& params, Chunk* latent, Chunk* cache_row) {
+__device__ void normalise(const FusedAppendParams& params, Chunk* latent,
+                          const RowWriter<Element>& cache_row) {
   using Values = Unpacked<Element>;
-  const int chunks = params.append.latent_chunks;
+  const int chunks = params.append.layout.latent_chunks;
   float squares = 0;
   for (int chunk = threadIdx.x; chunk < chunks; chunk += kWarpThreads) {
     const Values input(latent[chunk]);
@@ -103,17 +106,21 @@ __device__ void normalise(const FusedAppendParams& params, Chunk* latent, Chunk*
   const float mean_square = squares / static_cast<float>(chunks * Values::kCount);
   const float factor = rsqrtf(mean_square + params.norm_epsilon);
 
-#pragma unroll 2
-  for (int chunk = threadIdx.x; chunk < chunks; chunk += kWarpThreads) {
-    const Values weight(params.norm_weight[chunk]);
-    Values normal(latent[chunk]);
-    for (float& value : normal.values) value *= factor;
-    Values weighted(normal.pack());
-    for (int index = 0; index < Values::kCount; ++index) {
-      weighted.values[index] *= weight.values[index];
+#pragma unroll 1
+  for (int first = 0; first < chunks; first += kWarpThreads) {
+    const int chunk = first + static_cast<int>(threadIdx.x);
+    Chunk result{};
+    if (chunk < chunks) {
+      const Values weight(params.norm_weight[chunk]);
+      Values normal(latent[chunk]);
+      for (float& value : normal.values) value *= factor;
+      Values weighted(normal.pack());
+      for (int index = 0; index < Values::kCount; ++index) {
+        weighted.values[index] *= weight.values[index];
+      }
+      latent[chunk] = result = weighted.pack();
     }
-    latent[chunk] = weighted.pack();
-    if (cache_row != nullptr) cache_row[chunk] = weighted.pack();
+    cache_row.store_latent(chunk, result);
   }
 }
 
@@ -153,6 +160,12 @@ struct FourPairs {
   }
 
   template <class Element>
+  __device__ void store(const RowWriter<Element>& row, Chunk chunk) const {
+    row.store_rope(kInterleaved ? 2 * index : index, {chunk.x, chunk.y});
+    row.store_rope(kInterleaved ? 2 * index + 1 : count + index, {chunk.z, chunk.w});
+  }
+
+  template <class Element>
   [[nodiscard]] __device__ Chunk rotate(Chunk chunk, const float2* rotations) const {
     Unpacked<Element> pairs(chunk);
 #pragma unroll
@@ -169,10 +182,11 @@ struct FourPairs {
 };
 
 template <class Element, bool kInterleaved>
-__device__ void rotate_token(const FusedAppendParams& params, int thread, Chunk* cache_rope) {
+__device__ void rotate_token(const FusedAppendParams& params, int thread,
+                             const RowWriter<Element>& cache_row) {
   extern __shared__ float2 rotations[];
   const std::int64_t token = blockIdx.x;
-  const int chunks = params.append.rope_chunks;
+  const int chunks = params.append.layout.rope_chunks;
   for (int pair = thread; pair < 4 * chunks; pair += kRotatingThreads) {
     rotations[pair] = rotation(params.positions[token], *params.inverse_frequencies.at(pair),
                                params.rotary_scale);
@@ -186,31 +200,27 @@ __device__ void rotate_token(const FusedAppendParams& params, int thread, Chunk*
     const FourPairs<kInterleaved> pairs{item % chunks, chunks};
     const Chunk rotated = pairs.template rotate<Element>(pairs.load(row), rotations);
     pairs.store(row, rotated);
-    if (is_key && cache_rope != nullptr) pairs.store(cache_rope, rotated);
+    if (is_key) pairs.store(cache_row, rotated);
   }
 }
 
 template <class Element>
 __global__ void __launch_bounds__(kWarpThreads + kRotatingThreads)
-    fused_append_kernel(const FusedAppendParams params) {
+    fused_append_kernel(const __grid_constant__ FusedAppendParams params) {
   const AppendParams& append = params.append;
   const std::int64_t token = blockIdx.x;
-  Chunk* cache_row = append.cache_row(token);
+  const RowWriter<Element> cache_row(append.layout, append.cache_row(token));
   if (threadIdx.x < kWarpThreads) {
     normalise<Element>(params, append.latent.at(token), cache_row);
     return;
   }
   const int thread = static_cast<int>(threadIdx.x) - kWarpThreads;
-  Chunk* cache_rope = cache_row == nullptr ? nullptr : cache_row + append.latent_chunks;
   if (params.rotary_style == RotaryStyle::interleaved) {
-    rotate_token<Element, true>(params, thread, cache_rope);
+    rotate_token<Element, true>(params, thread, cache_row);
   } else if (params.rotary_style == RotaryStyle::half_split) {
-    rotate_token<Element, false>(params, thread, cache_rope);
-  } else if (cache_rope != nullptr) {
-#pragma unroll 1
-    for (int chunk = thread; chunk < append.rope_chunks; chunk += kRotatingThreads) {
-      cache_rope[chunk] = append.rope.at(token)[chunk];
-    }
+    rotate_token<Element, false>(params, thread, cache_row);
+  } else {
+    cache_row.copy_rope(append.rope.at(token), thread, kRotatingThreads);
   }
 }
 

@@ -5,7 +5,7 @@
 // Owners are found by reading every range, not by bisection, which one bad entry would mislead.
 #pragma once
 
-#include "backends/cuda/strided.cuh"
+#include "backends/cuda/cache_row.cuh"
 #include "backends/device_ops.hpp"
 
 namespace latentia::detail::gpu {
@@ -14,16 +14,18 @@ constexpr int kGatherRows = 16;
 constexpr int kGatherThreads = 256;
 
 struct GatherParams {
-  Strided<const Chunk> cache;
+  Strided<const std::byte> cache;
   Strided<const int> block_table, starts, kv_indptr;
   Strided<Chunk> latent, rope;
   std::int64_t rows, pages, table_width;
-  int requests, page_size, latent_chunks, rope_chunks;
+  int requests, page_size;
+  RowLayout layout;
   FaultWord* fault;
 };
 
 // Null, with a fault, if the key is outside the block table or its page is outside the cache.
-__device__ inline const Chunk* find_key(const GatherParams& params, int request, std::int64_t row) {
+__device__ inline const std::byte* find_key(const GatherParams& params, int request,
+                                            std::int64_t row) {
   const RowRange range(params.kv_indptr, request);
   const std::int64_t start = *params.starts.at(request);
   const std::int64_t key = start + row - range.begin;
@@ -40,9 +42,11 @@ __device__ inline const Chunk* find_key(const GatherParams& params, int request,
   return params.cache.at(page, key % params.page_size);
 }
 
-__global__ void __launch_bounds__(kGatherThreads) gather_kernel(const GatherParams params) {
+template <class Element>
+__global__ void __launch_bounds__(kGatherThreads)
+    gather_kernel(const __grid_constant__ GatherParams params) {
   __shared__ int owners[kGatherRows];
-  __shared__ const Chunk* sources[kGatherRows];
+  __shared__ const std::byte* sources[kGatherRows];
   const int thread = static_cast<int>(threadIdx.x);
   const std::int64_t first_row = std::int64_t{blockIdx.x} * kGatherRows;
   const std::int64_t end_row = min(first_row + kGatherRows, params.rows);
@@ -69,16 +73,16 @@ __global__ void __launch_bounds__(kGatherThreads) gather_kernel(const GatherPara
   }
   __syncthreads();
 
-  const int chunks = params.latent_chunks + params.rope_chunks;
+  const int latent_chunks = params.layout.latent_chunks;
+  const int chunks = latent_chunks + params.layout.rope_chunks;
   for (std::int64_t row = first_row + thread / kWarpThreads; row < end_row;
        row += kGatherThreads / kWarpThreads) {
-    const Chunk* source = sources[row - first_row];
+    const std::byte* source = sources[row - first_row];
     Chunk* latent = params.latent.at(row);
     Chunk* rope = params.rope.at(row);
     for (int chunk = thread % kWarpThreads; chunk < chunks; chunk += kWarpThreads) {
-      Chunk* target =
-          chunk < params.latent_chunks ? latent + chunk : rope + (chunk - params.latent_chunks);
-      *target = source == nullptr ? Chunk{} : __ldg(source + chunk);
+      Chunk* target = chunk < latent_chunks ? latent + chunk : rope + (chunk - latent_chunks);
+      *target = source == nullptr ? Chunk{} : load_chunk<Element>(params.layout, source, chunk);
     }
   }
 }

@@ -5,6 +5,7 @@
 
 #include "backends/cuda/append.cuh"
 #include "backends/cuda/gather.cuh"
+#include "backends/cuda/keep_accepted.cuh"
 #include "backends/cuda/launch.cuh"
 #include "backends/cuda/merge.cuh"
 #include "backends/cuda/ops.hpp"
@@ -66,10 +67,13 @@ class CudaOps final : public DeviceOps {
 
   void load() const override {
     constexpr std::size_t kDefaultSharedBytes = 48 * 1024;
-    load_kernel(append_kernel);
+    load_kernel(append_kernel<__nv_bfloat16>);
+    load_kernel(append_kernel<__half>);
     load_kernel(fused_append_kernel<__nv_bfloat16>, kDefaultSharedBytes);
     load_kernel(fused_append_kernel<__half>, kDefaultSharedBytes);
-    load_kernel(gather_kernel);
+    load_kernel(gather_kernel<__nv_bfloat16>);
+    load_kernel(gather_kernel<__half>);
+    load_kernel(keep_accepted_kernel);
     load_kernel(merge_kernel<__nv_bfloat16>);
     load_kernel(merge_kernel<__half>);
     load_kernel(merge_kernel<float>);
@@ -103,8 +107,10 @@ class CudaOps final : public DeviceOps {
   void append(const AppendArgs& args, FaultWord* fault, Stream stream) const override {
     const AppendParams params(args, fault);
     if (params.tokens == 0) return;
-    launch(append_kernel, {blocks_for(params.tokens, kAppendWarps), kAppendWarps * kWarpThreads},
-           params, stream);
+    const auto kernel =
+        args.latent.dtype == DType::bfloat16 ? append_kernel<__nv_bfloat16> : append_kernel<__half>;
+    launch(kernel, {blocks_for(params.tokens, kAppendWarps), kAppendWarps * kWarpThreads}, params,
+           stream);
   }
 
   void fused_append(const FusedAppendArgs& args, FaultWord* fault, Stream stream) const override {
@@ -129,23 +135,42 @@ class CudaOps final : public DeviceOps {
   }
 
   void gather(const GatherArgs& args, FaultWord* fault, Stream stream) const override {
-    const GatherParams params{.cache = Strided<const Chunk>(args.cache),
-                              .block_table = Strided<const int>(args.block_table),
-                              .starts = Strided<const int>(args.starts),
-                              .kv_indptr = Strided<const int>(args.kv_indptr),
-                              .latent = Strided<Chunk>(args.latent),
-                              .rope = Strided<Chunk>(args.rope),
-                              .rows = args.latent.shape[0],
-                              .pages = args.cache.shape[0],
-                              .table_width = args.block_table.shape[1],
-                              .requests = static_cast<int>(args.starts.shape[0]),
-                              .page_size = static_cast<int>(args.cache.shape[1]),
-                              .latent_chunks = row_chunks(args.latent),
-                              .rope_chunks = row_chunks(args.rope),
-                              .fault = fault};
+    const GatherParams params{
+        .cache = Strided<const std::byte>(args.cache),
+        .block_table = Strided<const int>(args.block_table),
+        .starts = Strided<const int>(args.starts),
+        .kv_indptr = Strided<const int>(args.kv_indptr),
+        .latent = Strided<Chunk>(args.latent),
+        .rope = Strided<Chunk>(args.rope),
+        .rows = args.latent.shape[0],
+        .pages = args.cache.shape[0],
+        .table_width = args.block_table.shape[1],
+        .requests = static_cast<int>(args.starts.shape[0]),
+        .page_size = static_cast<int>(args.cache.shape[1]),
+        .layout = {args.format, row_chunks(args.latent), row_chunks(args.rope), args.scale},
+        .fault = fault};
     // Even with no rows, one block checks the ranges.
     const dim3 blocks = blocks_for(std::max<std::int64_t>(params.rows, 1), kGatherRows);
-    launch(gather_kernel, {blocks, kGatherThreads}, params, stream);
+    const auto kernel =
+        args.latent.dtype == DType::bfloat16 ? gather_kernel<__nv_bfloat16> : gather_kernel<__half>;
+    launch(kernel, {blocks, kGatherThreads}, params, stream);
+  }
+
+  void keep_accepted(const KeepAcceptedArgs& args, FaultWord* fault, Stream stream) const override {
+    using Word = KeepAcceptedParams::Word;
+    const std::int64_t requests = args.starts.shape[0];
+    if (requests == 0) return;
+    const std::int64_t row_bytes = args.cache.shape[2] * element_bytes(args.cache.dtype);
+    const KeepAcceptedParams params{.cache = Strided<Word>(args.cache),
+                                    .block_table = Strided<const int>(args.block_table),
+                                    .starts = Strided<const int>(args.starts),
+                                    .accepted = Strided<const std::uint64_t>(args.accepted),
+                                    .pages = args.cache.shape[0],
+                                    .table_width = args.block_table.shape[1],
+                                    .page_size = static_cast<int>(args.cache.shape[1]),
+                                    .row_words = static_cast<int>(row_bytes / sizeof(Word)),
+                                    .fault = fault};
+    launch(keep_accepted_kernel, {blocks_for(requests, 1), kKeepThreads}, params, stream);
   }
 
   void merge(const MergeArgs& args, Stream stream) const override {
