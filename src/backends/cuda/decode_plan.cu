@@ -6,6 +6,7 @@
 #include "backends/cuda/decode_plan.cuh"
 #include "backends/cuda/launch.cuh"
 #include "backends/cuda/plan_kernel.cuh"
+#include "backends/cuda/sparse_plan.cuh"
 #include "backends/cuda/split_merge.cuh"
 
 namespace latentia::detail::gpu {
@@ -17,9 +18,24 @@ __global__ void __launch_bounds__(BlockPlanner::kThreads)
   BlockPlanner(params, shared).run();
 }
 
+__global__ void __launch_bounds__(SparsePlan::kThreads)
+    plan_sparse_pieces(const __grid_constant__ SparsePlan plan) {
+  wait_for_previous_kernel();
+  let_next_kernel_start();
+  plan.write(static_cast<int>(blockIdx.x * blockDim.x + threadIdx.x));
+}
+
+// Limits whose layout holds every sparse plan.
+Config sparse_limits(Config config, const WorkShape& shape) {
+  config.max_batch = config.max_tokens + shape.partitions;
+  config.force_splits = 0;
+  config.batch_invariant = false;
+  return config;
+}
+
 // Capacities, and offsets into the scratch. The header is at 0 for every shape.
 struct Layout {
-  std::int64_t token_budget, unit_capacity, split_capacity;
+  std::int64_t token_budget, unit_capacity, piece_capacity, split_capacity;
   std::size_t first_pieces, pieces, split_pieces, requests, units, partial_lse, partial_out;
   std::size_t bytes = 0;
 
@@ -29,13 +45,23 @@ struct Layout {
     token_budget = std::int64_t{config.max_tokens} * (forced ? 1 : 2);
     const std::int64_t rows = token_budget * config.heads;
     unit_capacity = rows / shape.unit_rows + config.max_batch;
-    const std::int64_t piece_capacity =
-        forced ? unit_capacity * config.force_splits : unit_capacity + shape.partitions;
-    // A partition shares at most its first and its last unit with others.
-    split_capacity = forced ? piece_capacity : 2 * shape.partitions;
-    const std::int64_t partial_rows =
-        forced ? rows * (config.force_splits > 1 ? config.force_splits : 0)
-               : std::min(split_capacity * shape.unit_rows, rows * shape.partitions);
+    std::int64_t partial_rows = 0;
+    if (forced) {
+      split_capacity = piece_capacity = unit_capacity * config.force_splits;
+      partial_rows = config.force_splits > 1 ? rows * config.force_splits : 0;
+    } else if (config.batch_invariant) {
+      const std::int64_t batch = config.max_batch;
+      const std::int64_t parts = std::min(InvariantCuts::kMostParts,
+                                          (config.max_context - 1) / InvariantCuts::kStepKeys + 1);
+      partial_rows = std::min(batch * InvariantCuts::most_partial_rows(config.heads), rows * parts);
+      split_capacity = partial_rows / shape.unit_rows + batch * parts;
+      piece_capacity = unit_capacity + split_capacity;
+    } else {
+      // A partition shares at most its first and its last unit with others.
+      split_capacity = 2 * shape.partitions;
+      piece_capacity = unit_capacity + shape.partitions;
+      partial_rows = std::min(split_capacity * shape.unit_rows, rows * shape.partitions);
+    }
     if (std::max({rows, piece_capacity, partial_rows}) > INT_MAX / 2) {
       throw Error("max_tokens=" + std::to_string(config.max_tokens) +
                   " with heads=" + std::to_string(config.heads) + " and force_splits=" +
@@ -60,19 +86,49 @@ struct Layout {
 };
 
 template <class Value>
-Value* at(const KernelContext& context, std::size_t offset) {
-  return reinterpret_cast<Value*>(context.scratch + offset);
+Value* at(std::byte* scratch, std::size_t offset) {
+  return reinterpret_cast<Value*>(scratch + offset);
 }
 
-PlanView plan_view(const KernelContext& context, const WorkShape& shape, const Layout& layout) {
-  return {at<PlanHeader>(context, 0), at<Piece>(context, layout.first_pieces),
-          at<Piece>(context, layout.pieces), at<Piece>(context, layout.split_pieces),
+PlanView plan_view(std::byte* scratch, const WorkShape& shape, const Layout& layout) {
+  return {at<PlanHeader>(scratch, 0),
+          at<Piece>(scratch, layout.first_pieces),
+          at<Piece>(scratch, layout.pieces),
+          at<Piece>(scratch, layout.split_pieces),
+          static_cast<int>(layout.split_capacity),
           shape.signature()};
 }
 
 RowTensor row_tensor(const TensorView& view) {
   const std::int64_t bytes = element_bytes(view.dtype);
   return {static_cast<std::byte*>(view.data), view.strides[0] * bytes, view.strides[1] * bytes};
+}
+
+DecodeParams decode_params(const KernelContext& context, std::byte* scratch, const WorkShape& shape,
+                           const Layout& layout, const DecodeArgs& args) {
+  const Config& config = context.config;
+  const std::int64_t cache_bytes = element_bytes(args.cache.dtype);
+  return {.plan = plan_view(scratch, shape, layout),
+          .q_latent = row_tensor(args.q_latent),
+          .q_rope = row_tensor(args.q_rope),
+          .out = row_tensor(args.out),
+          .lse = row_tensor(args.lse),
+          .cache = static_cast<const std::byte*>(args.cache.data),
+          .page_bytes = args.cache.strides[0] * cache_bytes,
+          .key_bytes = args.cache.strides[1] * cache_bytes,
+          .cache_scale = args.scale,
+          .partial_out = at<std::byte>(scratch, layout.partial_out),
+          .partial_lse = at<float>(scratch, layout.partial_lse),
+          .fault = context.fault,
+          .heads = Divisor(config.heads),
+          .page_size = Divisor(config.page_size),
+          .entry_keys = Divisor(config.page_size),
+          .format = config.cache_format,
+          .pages = static_cast<int>(std::min<std::int64_t>(args.cache.shape[0], INT_MAX)),
+          .tokens = static_cast<int>(args.q_latent.shape[0]),
+          .latent_dim = config.latent_dim,
+          .rope_dim = config.rope_dim,
+          .scale_log2 = static_cast<float>(config.softmax_scale * kLog2OfE)};
 }
 
 auto merge_kernel(DType dtype) {
@@ -87,9 +143,14 @@ std::size_t DecodePlanner::scratch_bytes(const Config& config, const WorkShape& 
   return Layout(config, shape).bytes;
 }
 
+std::size_t DecodePlanner::sparse_scratch_bytes(const Config& config, const WorkShape& shape) {
+  return Layout(sparse_limits(config, shape), shape).bytes;
+}
+
 DecodePlanner::DecodePlanner(const KernelContext& context, const WorkShape& shape)
     : context_(context), shape_(shape) {
   load_kernel(plan_pieces);
+  load_kernel(plan_sparse_pieces);
   load_kernel(merge_kernel(context.config.dtype));
 }
 
@@ -99,13 +160,13 @@ void DecodePlanner::plan(const Batch& batch, Stream stream) const {
   const std::int64_t max_keys =
       std::min<std::int64_t>(batch.block_table.shape[1] * config.page_size, config.max_context);
   // Huge limits get a coarser quantum, so that the kernel can add costs in 32 bits.
-  const std::int64_t most_cost =
-      layout.unit_capacity * (max_keys + shape_.piece_cost * shape_.key_quantum);
+  const std::int64_t most_cost = layout.unit_capacity * max_keys +
+                                 layout.piece_capacity * shape_.piece_cost * shape_.key_quantum;
   int quantum_shift = std::countr_zero(static_cast<unsigned>(shape_.key_quantum));
   while (most_cost >> quantum_shift > INT_MAX / 4) ++quantum_shift;
-  const PlanParams params{.plan = plan_view(context_, shape_, layout),
-                          .requests = at<RequestRecord>(context_, layout.requests),
-                          .units = at<UnitRecord>(context_, layout.units),
+  const PlanParams params{.plan = plan_view(context_.scratch, shape_, layout),
+                          .requests = at<RequestRecord>(context_.scratch, layout.requests),
+                          .units = at<UnitRecord>(context_.scratch, layout.units),
                           .fault = context_.fault,
                           .q_indptr = static_cast<const std::int32_t*>(batch.q_indptr.data),
                           .kv_lens = static_cast<const std::int32_t*>(batch.kv_lens.data),
@@ -121,7 +182,8 @@ void DecodePlanner::plan(const Batch& batch, Stream stream) const {
                           .token_budget = static_cast<int>(layout.token_budget),
                           .max_keys = static_cast<int>(max_keys),
                           .force_splits = config.force_splits,
-                          .causal = batch.causal};
+                          .causal = batch.causal,
+                          .invariant = config.batch_invariant};
   launch(plan_pieces,
          {.blocks = 1,
           .threads = BlockPlanner::kThreads,
@@ -129,34 +191,35 @@ void DecodePlanner::plan(const Batch& batch, Stream stream) const {
          params, stream);
 }
 
-DecodeParams DecodePlanner::params(const DecodeArgs& args) const {
-  const Config& config = context_.config;
-  const Layout layout(config, shape_);
-  return {.plan = plan_view(context_, shape_, layout),
-          .q_latent = row_tensor(args.q_latent),
-          .q_rope = row_tensor(args.q_rope),
-          .out = row_tensor(args.out),
-          .lse = row_tensor(args.lse),
-          .cache = static_cast<const std::byte*>(args.cache.data),
-          .page_bytes = args.cache.strides[0] * DecodeParams::kElementBytes,
-          .key_bytes = args.cache.strides[1] * DecodeParams::kElementBytes,
-          .partial_out = at<std::byte>(context_, layout.partial_out),
-          .partial_lse = at<float>(context_, layout.partial_lse),
-          .fault = context_.fault,
-          .heads = Divisor(config.heads),
-          .page_size = Divisor(config.page_size),
-          .pages = static_cast<int>(std::min<std::int64_t>(args.cache.shape[0], INT_MAX)),
-          .tokens = static_cast<int>(args.q_latent.shape[0]),
-          .latent_dim = config.latent_dim,
-          .rope_dim = config.rope_dim,
-          .scale_log2 = static_cast<float>(config.softmax_scale * kLog2OfE)};
+DecodeParams DecodePlanner::params(const Batch& batch, const DecodeArgs& args) const {
+  DecodeParams params =
+      decode_params(context_, context_.scratch, shape_, Layout(context_.config, shape_), args);
+  if (batch.tree_mask.data != nullptr) {
+    params.tree_mask = static_cast<const KeySet*>(batch.tree_mask.data);
+    params.tree_tokens = static_cast<int>(batch.tree_mask.shape[0]);
+  }
+  return params;
+}
+
+DecodeParams DecodePlanner::plan_sparse(const SparseArgs& args, Stream stream) const {
+  const Layout layout(sparse_limits(context_.config, shape_), shape_);
+  DecodeParams params =
+      decode_params(context_, context_.sparse_scratch, shape_, layout, args.decode);
+  params.entry_keys = Divisor(1);
+  params.is_sparse = true;
+  const SparsePlan plan(params.plan, shape_, context_.config, args.indices);
+  launch(plan_sparse_pieces,
+         {.blocks = static_cast<unsigned>(ceil_div(plan.threads(), SparsePlan::kThreads)),
+          .threads = SparsePlan::kThreads,
+          .start_early = can_start_early(context_.device)},
+         plan, stream);
+  return params;
 }
 
 void DecodePlanner::finish(const DecodeParams& params, Stream stream) const {
   const int slabs = ceil_div(shape_.unit_rows, kMergeSlabRows);
   const int resident_blocks = kMergeBlocksPerMultiprocessor * context_.device.multiprocessors;
-  const std::int64_t pieces = std::min<std::int64_t>(Layout(context_.config, shape_).split_capacity,
-                                                     ceil_div(resident_blocks, slabs));
+  const int pieces = std::min(params.plan.split_capacity, ceil_div(resident_blocks, slabs));
   launch(merge_kernel(context_.config.dtype),
          {.blocks = dim3(pieces, slabs),
           .threads = kMergeThreads,

@@ -47,15 +47,17 @@ struct WorkShape {
 
 struct alignas(64) Piece {
   static constexpr int kNone = -1;
+  static constexpr int kNoTree = std::numeric_limits<int>::max() / 2;
 
-  const std::int32_t* pages;  // The request's row of the block table.
-  int request;
-  int q_end;  // One past the request's last token.
+  const std::int32_t* table;  // The request's row of the block table, or a token's list of slots.
+  int request;                // In sparse attention each token is one.
+  int q_end;                  // One past the request's last token.
   int first_row;
   int rows;  // Zero only as the first piece of a partition that has no work.
   int key_begin;
   int key_end;         // May equal key_begin: the rows are then written as empty.
   int visible_offset;  // Token t sees the keys below visible_offset + t.
+  int tree_begin;      // The key of the request's first new token, or kNoTree.
   int next;            // In `pieces`, or kNone.
   int part;
   int parts;
@@ -76,7 +78,24 @@ struct PlanView {
   Piece* first_pieces;  // One for each partition.
   Piece* pieces;
   Piece* split_pieces;  // Copies of those with parts > 1.
+  int split_capacity;
   int signature;
+};
+
+// Bit i stands for the i-th of 64 keys in a row.
+using KeySet = std::uint64_t;
+constexpr KeySet kAllKeys = ~KeySet{0};
+
+// The shifts of PTX, unlike those of C++, give zero from 64 on.
+__device__ inline KeySet shifted_up(KeySet keys, int distance) {
+  asm("shl.b64 %0, %0, %1;" : "+l"(keys) : "r"(max(distance, 0)));
+  asm("shr.u64 %0, %0, %1;" : "+l"(keys) : "r"(max(-distance, 0)));
+  return keys;
+}
+
+struct KeyPlace {
+  int page;  // Negative if there is no key to read.
+  int offset;
 };
 
 // A [tokens, heads, ...] tensor.
@@ -99,13 +118,19 @@ struct DecodeParams {
   const std::byte* cache;
   std::int64_t page_bytes;
   std::int64_t key_bytes;
+  const float* cache_scale;  // For CacheFormat::fp8 alone.
+  const KeySet* tree_mask;
   std::byte* partial_out;  // Normalised, and in the output's type.
   float* partial_lse;
   FaultWord* fault;
   Divisor heads;
   Divisor page_size;
+  Divisor entry_keys;  // The keys that one entry of a piece's table stands for.
+  bool is_sparse;
+  CacheFormat format;
   int pages;
   int tokens;
+  int tree_tokens;  // The length of tree_mask; zero without one.
   int latent_dim;
   int rope_dim;
   float scale_log2;  // The softmax scale, for powers of two.
@@ -129,9 +154,26 @@ struct DecodeParams {
     if (piece.q_end > tokens) report(fault, FaultKind::q_indptr, piece.request, piece.q_end);
   }
 
-  // `row` counts from the piece's first in these three.
+  // `row` counts from the piece's first from here on.
   __device__ int key_limit(const Piece& piece, int row) const {
     return min(piece.key_end, piece.visible_offset + heads.quotient(piece.first_row + row));
+  }
+
+  // This row and all later ones see every key below the result.
+  __device__ int open_limit(const Piece& piece, int row) const {
+    return min(key_limit(piece, row), tree_tokens > 0 ? piece.tree_begin : Piece::kNoTree);
+  }
+
+  // The request's new tokens that the tree hides from the row.
+  __device__ KeySet hidden_tokens(const Piece& piece, int row) const {
+    const int token = heads.quotient(piece.first_row + row);
+    return token < tree_tokens ? ~tree_mask[token] : 0;
+  }
+
+  // Which keys from `first_key` on the row sees, given its hidden_tokens().
+  __device__ KeySet visible_keys(const Piece& piece, int row, int first_key, KeySet hidden) const {
+    return ~(shifted_up(kAllKeys, max(key_limit(piece, row) - first_key, 0)) |
+             shifted_up(hidden, piece.tree_begin - first_key));
   }
 
   __device__ std::byte* out_row(const Piece& piece, int row) const {
@@ -144,23 +186,42 @@ struct DecodeParams {
     return partial_lse + piece.partial_of(row);
   }
 
-  // The page itself, or -1 and a fault if it is outside the cache.
-  __device__ int checked_page(const Piece& piece, int page) const {
-    if (static_cast<unsigned>(page) < static_cast<unsigned>(pages)) return page;
-    report(fault, FaultKind::page, piece.request, page);
-    return -1;
+  // Finding a key takes two steps, so that the first can be taken early.
+  __device__ int table_entry(const Piece& piece, int key) const {
+    return key < piece.key_end ? __ldg(piece.table + entry_keys.quotient(key)) : -1;
+  }
+
+  // Reports an entry that lies outside the cache.
+  __device__ KeyPlace place(const Piece& piece, int key, int entry) const {
+    const int position = is_sparse ? entry : key;
+    const int index = page_size.quotient(position);
+    const int page = is_sparse && entry >= 0 ? index : entry;
+    if (static_cast<unsigned>(page) < static_cast<unsigned>(pages)) {
+      return {page, position - index * page_size.value()};
+    }
+    if (is_sparse ? entry >= 0 : key < piece.key_end) {
+      report(fault, is_sparse ? FaultKind::slot : FaultKind::page, piece.request, entry);
+    }
+    return {-1, 0};
+  }
+
+  __device__ const std::byte* key_row(KeyPlace place) const {
+    return cache + place.page * page_bytes + place.offset * key_bytes;
   }
 };
 
 // A decode is params(), the caller's attention kernel over `partitions` workers, then finish().
+// Sparse attention is the same, with plan_sparse() in place of params().
 class DecodePlanner {
  public:
   static std::size_t scratch_bytes(const Config& config, const WorkShape& shape);
+  static std::size_t sparse_scratch_bytes(const Config& config, const WorkShape& shape);
 
   DecodePlanner(const KernelContext& context, const WorkShape& shape);
 
   void plan(const Batch& batch, Stream stream) const;
-  [[nodiscard]] DecodeParams params(const DecodeArgs& args) const;
+  [[nodiscard]] DecodeParams params(const Batch& batch, const DecodeArgs& args) const;
+  [[nodiscard]] DecodeParams plan_sparse(const SparseArgs& args, Stream stream) const;
   // Merges the units that were cut, and writes the rows that belong to no request.
   void finish(const DecodeParams& params, Stream stream) const;
 

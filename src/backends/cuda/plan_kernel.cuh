@@ -2,7 +2,8 @@
 //
 // It lays the units end to end by cost and cuts that line into equal shares. When there are few
 // units and it costs no more, it gives each a whole number of partitions instead, so that no
-// partition starts two pieces.
+// partition starts two pieces. With batch invariance the cuts are given (InvariantCuts), and each
+// piece goes to the share in which its middle lies.
 #pragma once
 
 #include <climits>
@@ -28,6 +29,35 @@ struct UnitRecord {
   int partial_row;
 };
 
+// Where a request is cut, from its own size alone.
+struct InvariantCuts {
+  static constexpr int kStepKeys = 64;
+  static constexpr int kMostParts = 128;
+
+  // Of one request. It bounds the scratch.
+  __host__ __device__ static int most_partial_rows(int heads) {
+    return min(kMostParts * heads, 4096);
+  }
+
+  __device__ static int steps(int kv_len) { return max(kv_len - 1, 0) / kStepKeys + 1; }
+
+  // Short parts serve a request that is alone on the GPU, and long ones a full batch, the more so
+  // the more rows each writes. The square root balances the two losses.
+  __device__ static int parts(int kv_len, int rows, int heads) {
+    const float longest = rows <= 32 ? 8 : rows <= 64 ? 12 : 16;
+    const auto all = static_cast<float>(steps(kv_len));
+    const float length = fminf(ceilf(sqrtf(all * static_cast<float>(rows) / 64)), longest);
+    const int most_parts = min(most_partial_rows(heads) / rows, kMostParts);
+    return max(1, min(static_cast<int>(ceilf(all / length)), most_parts));
+  }
+
+  __device__ static int first_key(int kv_len, int part, int parts) {
+    const unsigned size = steps(kv_len) / static_cast<unsigned>(parts);
+    const unsigned larger_parts = steps(kv_len) - size * parts;
+    return min((part * size + min(part, larger_parts)) * kStepKeys, kv_len);
+  }
+};
+
 struct PlanParams {
   PlanView plan;
   RequestRecord* requests;  // These two serve batches that outgrow shared memory.
@@ -48,6 +78,7 @@ struct PlanParams {
   int max_keys;
   int force_splits;
   bool causal;
+  bool invariant;
 };
 
 class BlockPlanner {
@@ -194,14 +225,23 @@ class BlockPlanner {
     const int heads = params_.heads.value();
     const int unit_rows = params_.unit_rows.value();
     Piece piece{};
-    piece.pages = params_.block_table + request * params_.table_stride;
+    piece.table = params_.block_table + request * params_.table_stride;
     piece.request = request;
     piece.q_end = record.q_end;
     piece.first_row = record.first_token * heads + (unit - record.first_unit) * unit_rows;
     piece.rows = min(unit_rows, record.q_end * heads - piece.first_row);
     piece.key_end = record.kv_len;
     piece.visible_offset = params_.causal ? record.kv_len - record.q_end + 1 : record.kv_len;
+    const int tokens = record.q_end - record.first_token;
+    piece.tree_begin = tokens <= kMaxTreeTokens ? record.kv_len - tokens : Piece::kNoTree;
     return piece;
+  }
+
+  __device__ int invariant_parts(int request) const {
+    if (params_.force_splits != 0) return params_.force_splits;
+    const RequestRecord record = requests_[request];
+    const int heads = params_.heads.value();
+    return InvariantCuts::parts(record.kv_len, (record.q_end - record.first_token) * heads, heads);
   }
 
   __device__ unsigned quanta(int keys) const {
@@ -220,10 +260,16 @@ class BlockPlanner {
                                 : owner(requests_, params_.batch, &RequestRecord::first_unit, unit);
         const Piece piece = describe(unit, request);
         const int last_token = params_.heads.quotient(piece.first_row + piece.rows - 1);
-        const int keys = max(0, min(piece.key_end, piece.visible_offset + last_token));
+        int keys = max(0, min(piece.key_end, piece.visible_offset + last_token));
+        cost = params_.piece_cost;
+        if (params_.invariant) {
+          // Whole steps, so that a row meets the same tiles whichever rows share its unit.
+          keys = min(InvariantCuts::steps(keys) * InvariantCuts::kStepKeys, piece.key_end);
+          cost *= invariant_parts(request);
+        }
         units_[unit].request = request;
         units_[unit].keys = keys;
-        cost = params_.piece_cost + static_cast<int>(quanta(keys));
+        cost += static_cast<int>(quanta(keys));
       }
       const int start = sum_before(cost, total_cost);
       if (unit < unit_count_) units_[unit].first_quantum = start + params_.piece_cost;
@@ -234,7 +280,7 @@ class BlockPlanner {
   __device__ void choose_share(int total_cost) {
     const int partitions = params_.partitions.value();
     share_ = params_.partitions.quotient(total_cost + partitions - 1);
-    cuts_the_line_ = params_.force_splits == 0;
+    cuts_the_line_ = params_.force_splits == 0 && !params_.invariant;
     if (!cuts_the_line_ || unit_count_ > partitions) return;
     // A warp tries each size of whole share, from a little above the even share downwards.
     constexpr int kSizes = 8;
@@ -255,6 +301,7 @@ class BlockPlanner {
   }
 
   __device__ int parts_of(const UnitRecord& record) const {
+    if (params_.invariant) return invariant_parts(record.request);
     if (params_.force_splits != 0) return params_.force_splits;
     const unsigned lead = cuts_the_line_ ? record.first_quantum % share_ : 0;
     return static_cast<int>(ceil_div(lead + quanta(record.keys), share_));
@@ -304,6 +351,18 @@ class BlockPlanner {
     return static_cast<int>(partition);
   }
 
+  __device__ int place_invariant(Piece& piece, const UnitRecord& record, int index) const {
+    const int kv_len = piece.key_end;
+    piece.key_begin = min(InvariantCuts::first_key(kv_len, piece.part, piece.parts), record.keys);
+    piece.key_end = min(InvariantCuts::first_key(kv_len, piece.part + 1, piece.parts), record.keys);
+    const int partitions = params_.partitions.value();
+    if (piece_count_ <= partitions) return index;
+    const unsigned middle = record.first_quantum + piece.part * params_.piece_cost -
+                            params_.piece_cost / 2 +
+                            ((0U + piece.key_begin + piece.key_end) / 2 >> params_.quantum_shift);
+    return min(static_cast<int>(middle / share_), partitions - 1);
+  }
+
   __device__ void write_pieces() {
 #pragma unroll 1
     for (int index = thread_; index - thread_ < piece_count_; index += kThreads) {
@@ -316,7 +375,8 @@ class BlockPlanner {
         piece = describe(unit, record.request);
         piece.part = index - record.first_piece;
         piece.parts = piece_end - record.first_piece;
-        partition = place(piece, record, index);
+        partition =
+            params_.invariant ? place_invariant(piece, record, index) : place(piece, record, index);
         piece.next = atomicExch(&shared_.list_heads[partition], index);
         if (piece.parts > 1) {
           piece.partial_row = record.partial_row;

@@ -66,9 +66,9 @@ class HopperDecode final : public DecodeKernel {
 
   void plan(const Batch& batch, Stream stream) override { planner_.plan(batch, stream); }
 
-  void decode(const Batch& /*batch*/, const DecodeArgs& args, Stream stream) override {
+  void decode(const Batch& batch, const DecodeArgs& args, Stream stream) override {
     const int gang_blocks = ceil_div(shape_.unit_rows, kBlockRows);
-    PagedDecodeParams params{.decode = planner_.params(args), .gang_blocks = gang_blocks};
+    PagedDecodeParams params{.decode = planner_.params(batch, args), .gang_blocks = gang_blocks};
     params.has_cache_map = describe_cache(args.cache, params.cache_map);
     params.cluster_blocks = params.has_cache_map && gang_blocks % 2 == 0 ? 2 : 1;
     launch(code_.function,

@@ -39,12 +39,13 @@ class PagedLoader {
     const int key = tile_begin + warp_ * kWarpKeys + lane_index() % kWarpKeys;
     const int index = page_size.quotient(key);
     const bool in_range = key < piece.key_end;
-    return {in_range ? __ldg(piece.pages + index) : -1, key - index * page_size.value(), in_range};
+    return {in_range ? __ldg(piece.table + index) : -1, key - index * page_size.value(), in_range};
   }
 
   __device__ void load_keys(const Piece& piece, Location location, KeyTile tile,
                             Barrier& filled) const {
-    if (location.in_range) location.page = params_.decode.checked_page(piece, location.page);
+    if (location.in_range)
+      location.page = params_.decode.place(piece, piece.key_begin, location.page).page;
     const unsigned box_ends = __ballot_sync(kAllLanes, location.page >= 0 && ends_box(location));
     int boxes = 0;
 #pragma unroll 1

@@ -94,8 +94,8 @@ class PortableDecode final : public DecodeKernel {
 
   void plan(const Batch& batch, Stream stream) override { planner_.plan(batch, stream); }
 
-  void decode(const Batch& /*batch*/, const DecodeArgs& args, Stream stream) override {
-    const DecodeParams params = planner_.params(args);
+  void decode(const Batch& batch, const DecodeArgs& args, Stream stream) override {
+    const DecodeParams params = planner_.params(batch, args);
     launch(kernel_, shape_, params, stream);
     planner_.finish(params, stream);
   }

@@ -37,7 +37,7 @@ class KeyLoader {
 
  public:
   __device__ KeyLoader(const DecodeParams& params, const Piece& piece)
-      : params_(params), piece_(piece), table_(piece.pages), end_(piece.key_end) {
+      : params_(params), piece_(piece) {
     look_up(piece.key_begin);
   }
 
@@ -47,12 +47,9 @@ class KeyLoader {
     for (int pass = 0; pass < kMostPasses; ++pass) {
       if (row(pass) >= kDecodeKeys) break;
       const int key = first_key + row(pass);
-      const int page = key < end_ ? params_.checked_page(piece_, pages_[pass]) : -1;
-      const int offset = key - params_.page_size.quotient(key) * params_.page_size.value();
-      const std::byte* source =
-          params_.cache + page * params_.page_bytes + offset * params_.key_bytes;
-      tile.template copy_row<0, kDepth>(row(pass), reinterpret_cast<const Chunk*>(source),
-                                        page >= 0);
+      const KeyPlace place = params_.place(piece_, key, entries_[pass]);
+      tile.template copy_row<0, kDepth>(
+          row(pass), reinterpret_cast<const Chunk*>(params_.key_row(place)), place.page >= 0);
     }
     look_up(first_key + kDecodeKeys);
   }
@@ -65,16 +62,13 @@ class KeyLoader {
   __device__ void look_up(int first_key) {
 #pragma unroll
     for (int pass = 0; pass < kMostPasses; ++pass) {
-      const int key = first_key + row(pass);
-      if (key < end_) pages_[pass] = table_[params_.page_size.quotient(key)];
+      entries_[pass] = params_.table_entry(piece_, first_key + row(pass));
     }
   }
 
   const DecodeParams& params_;
   const Piece& piece_;
-  const std::int32_t* table_;
-  int end_;
-  int pages_[kMostPasses] = {};
+  int entries_[kMostPasses];
 };
 
 // One warp's share of a piece.
