@@ -183,10 +183,10 @@ std::optional<std::size_t> Dispatcher::choose(Operation operation, const BatchSh
 }
 
 std::vector<std::size_t> Dispatcher::reachable(Operation operation) const {
-  // The choice changes only at the size of a tile or of a measured shape.
+  // The choice changes only within the rule's range, or at the size of a measured shape.
   std::set<int> q_lens{1, std::numeric_limits<int>::max()};
   std::set<int> batches{1};
-  for (int q_len = 2; q_len <= largest_tile(); ++q_len) q_lens.insert(q_len);
+  for (int q_len = 2; q_len <= kMostRowsToFit / config_.heads; ++q_len) q_lens.insert(q_len);
   for (const Measurement& measured : pool(operation).measurements) {
     q_lens.insert({measured.rows / config_.heads, measured.rows / config_.heads + 1});
     batches.insert(measured.requests);

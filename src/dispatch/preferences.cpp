@@ -2,7 +2,6 @@
 
 #include <algorithm>
 #include <array>
-#include <limits>
 #include <utility>
 
 namespace latentia::detail {
@@ -14,10 +13,13 @@ struct Tile {
 };
 
 constexpr std::array kTiles{
-    Tile{"hopper_decode_8", 8},     Tile{"hopper_decode_16", 16}, Tile{"hopper_decode_24", 24},
-    Tile{"hopper_decode_32", 32},   Tile{"hopper_decode_64", 64}, Tile{"portable_decode_32", 32},
-    Tile{"portable_decode_64", 64},
+    Tile{"hopper_decode_16", 16},   Tile{"hopper_decode_32", 32},   Tile{"hopper_decode_64", 64},
+    Tile{"hopper_decode_128", 128}, Tile{"hopper_decode_192", 192}, Tile{"hopper_decode_256", 256},
+    Tile{"portable_decode_32", 32}, Tile{"portable_decode_64", 64},
 };
+
+// The smallest tile whose blocks share their loads of the keys.
+constexpr int kSharingTileRows = 128;
 
 }  // namespace
 
@@ -49,12 +51,15 @@ const Measurement* nearest(const std::vector<Measurement>& measurements, std::in
   return best;
 }
 
-std::int64_t tile_rank(std::string_view kernel, std::int64_t rows) {
+TileRank tile_rank(std::string_view kernel, std::int64_t rows) {
   const auto* tile = std::ranges::find(kTiles, kernel, &Tile::kernel);
-  if (tile == kTiles.end()) return 0;
-  return tile->rows >= rows ? tile->rows : std::numeric_limits<int>::max() - tile->rows;
+  if (tile == kTiles.end()) return {};
+  const int size = tile->rows;
+  if (size >= rows) return {0, size, 0};
+  if (size < kSharingTileRows) return {2, -size, 0};
+  if (rows > kMostRowsToFit) return {1, size, 0};
+  const auto padding = static_cast<int>((size - rows % size) % size);
+  return {1, padding, -size};
 }
-
-int largest_tile() { return std::ranges::max(kTiles, {}, &Tile::rows).rows; }
 
 }  // namespace latentia::detail

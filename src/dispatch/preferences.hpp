@@ -1,6 +1,7 @@
 // How fast kernels are, kept apart from what they can run: measurements, and a rule for the rest.
 #pragma once
 
+#include <array>
 #include <cstdint>
 #include <functional>
 #include <map>
@@ -33,9 +34,13 @@ std::vector<Measurement> measurements_for(const std::vector<Measurement>& all, O
 const Measurement* nearest(const std::vector<Measurement>& measurements, std::int64_t rows,
                            int requests);
 
+// Past this many rows the rule's choice no longer changes.
+constexpr int kMostRowsToFit = 512;
+
 // The rule among one back end's kernels; lower is better. The smallest tile that holds the rows
-// wins, else the largest. Kernels that are not sized by rows all rank the same.
-std::int64_t tile_rank(std::string_view kernel, std::int64_t rows);
-int largest_tile();
+// wins. If none does, the tile of 128 rows or more that pads least, and past kMostRowsToFit the
+// smallest of those; else the largest there is. Kernels that are not sized by rows rank the same.
+using TileRank = std::array<int, 3>;
+TileRank tile_rank(std::string_view kernel, std::int64_t rows);
 
 }  // namespace latentia::detail

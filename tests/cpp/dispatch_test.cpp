@@ -89,8 +89,8 @@ Registry registry_of(std::vector<DecodeEntry> decode, std::vector<PrefillEntry> 
 }
 
 Registry tiled_registry() {
-  return registry_of({entry<DecodeKernel>("hopper_decode_8", "hopper"),
-                      entry<DecodeKernel>("hopper_decode_16", "hopper"),
+  return registry_of({entry<DecodeKernel>("hopper_decode_16", "hopper"),
+                      entry<DecodeKernel>("hopper_decode_32", "hopper"),
                       entry<DecodeKernel>("hopper_decode_64", "hopper"),
                       entry<DecodeKernel>("portable_decode_32", "portable")});
 }
@@ -133,14 +133,36 @@ Dispatch with_table(std::initializer_list<std::string_view> rows) {
 TEST(Rule, TakesTheSmallestTileThatHoldsTheRowsOfTheFirstBackEnd) {
   const Registry registry = tiled_registry();
   Dispatcher dispatcher(registry, kConfig, {}, {});
-  EXPECT_EQ(choice(registry, dispatcher, {1, 0}), "hopper_decode_8");
-  EXPECT_EQ(choice(registry, dispatcher, {1, 2}), "hopper_decode_8");
-  EXPECT_EQ(choice(registry, dispatcher, {1, 3}), "hopper_decode_16");
-  EXPECT_EQ(choice(registry, dispatcher, {1, 5}), "hopper_decode_64");
+  EXPECT_EQ(choice(registry, dispatcher, {1, 0}), "hopper_decode_16");
+  EXPECT_EQ(choice(registry, dispatcher, {1, 4}), "hopper_decode_16");
+  EXPECT_EQ(choice(registry, dispatcher, {1, 5}), "hopper_decode_32");
+  EXPECT_EQ(choice(registry, dispatcher, {1, 9}), "hopper_decode_64");
   EXPECT_EQ(choice(registry, dispatcher, {1, std::numeric_limits<int>::max()}), "hopper_decode_64");
   EXPECT_EQ(dispatcher.reachable(Operation::decode), (std::vector<std::size_t>{0, 1, 2}));
   dispatcher.bar(Operation::decode, 2, "wrong");
-  EXPECT_EQ(choice(registry, dispatcher, {1, 5}), "hopper_decode_16");
+  EXPECT_EQ(choice(registry, dispatcher, {1, 9}), "hopper_decode_32");
+}
+
+TEST(Rule, TakesTheWideTileThatPadsLeastAmongThoseThatCanRun) {
+  const Registry registry = registry_of(
+      {refusing<DecodeKernel>("hopper_decode_16"), entry<DecodeKernel>("hopper_decode_64"),
+       entry<DecodeKernel>("hopper_decode_128"), entry<DecodeKernel>("hopper_decode_192"),
+       entry<DecodeKernel>("hopper_decode_256")});
+  Config config = kConfig;
+  config.heads = 1;
+  Dispatcher dispatcher(registry, config, {}, {});
+  const auto expect_tiles = [&](std::initializer_list<std::pair<int, int>> rows_and_tiles) {
+    for (const auto& [rows, tile] : rows_and_tiles) {
+      EXPECT_EQ(choice(registry, dispatcher, {1, rows}), "hopper_decode_" + std::to_string(tile))
+          << rows << " rows";
+    }
+  };
+  expect_tiles({{1, 64}, {65, 128}, {129, 192}, {256, 256}, {257, 192}, {384, 192}});
+  expect_tiles({{385, 256}, {512, 256}, {513, 128}, {768, 128}});
+  dispatcher.bar(Operation::decode, 4, "wrong");
+  expect_tiles({{200, 128}, {512, 128}});
+  dispatcher.bar(Operation::decode, 2, "wrong");
+  expect_tiles({{100, 192}, {200, 192}, {5000, 192}});
 }
 
 TEST(Rule, IgnoresTheBatchWhenInvariant) {
@@ -153,28 +175,28 @@ TEST(Rule, IgnoresTheBatchWhenInvariant) {
 TEST(Table, OverrulesTheRuleOnlyWhereItMeasuredAClearWin) {
   const Registry registry = tiled_registry();
   const Dispatch dispatch = with_table({
-      R"("rows": 8, "requests": 1, "microseconds": {"hopper_decode_8": 20, "portable_decode_32": 10})",
-      R"("rows": 8, "requests": 64, "microseconds": {"hopper_decode_8": 101, "hopper_decode_16": 100})",
-      R"("rows": 16, "requests": 1, "microseconds": {"hopper_decode_8": 1, "retired_kernel": 1})",
+      R"("rows": 16, "requests": 1, "microseconds": {"hopper_decode_16": 20, "portable_decode_32": 10})",
+      R"("rows": 16, "requests": 64, "microseconds": {"hopper_decode_16": 101, "hopper_decode_32": 100})",
+      R"("rows": 32, "requests": 1, "microseconds": {"hopper_decode_16": 1, "retired_kernel": 1})",
   });
   const Dispatcher dispatcher(registry, kConfig, {}, dispatch);
   EXPECT_EQ(choice(registry, dispatcher, {4, 1}), "portable_decode_32");
-  EXPECT_EQ(choice(registry, dispatcher, {16, 1}), "hopper_decode_8");
-  EXPECT_EQ(choice(registry, dispatcher, {1, 4}), "hopper_decode_16") << "unmeasured is not slow";
-  EXPECT_EQ(choice(registry, dispatcher, {1, 5}), "hopper_decode_64");
+  EXPECT_EQ(choice(registry, dispatcher, {16, 1}), "hopper_decode_16");
+  EXPECT_EQ(choice(registry, dispatcher, {1, 8}), "hopper_decode_32") << "unmeasured is not slow";
+  EXPECT_EQ(choice(registry, dispatcher, {1, 9}), "hopper_decode_64");
   EXPECT_EQ(dispatcher.report({1, 1})[0].slowdown, 2.0);
-  EXPECT_TRUE(contains(dispatcher.describe({1, 1}), "hopper_decode_8 is slower: measured at 2"));
+  EXPECT_TRUE(contains(dispatcher.describe({1, 1}), "hopper_decode_16 is slower: measured at 2"));
 
   Config other_pages = kConfig;
   other_pages.page_size = 32;
   EXPECT_EQ(choice(registry, Dispatcher(registry, other_pages, {}, dispatch), {}),
-            "hopper_decode_8");
+            "hopper_decode_16");
 }
 
 TEST(Table, EveryChoiceIsAmongTheKernelsThatWereBuilt) {
   const Registry registry = tiled_registry();
   const Dispatch dispatch = with_table({
-      R"("rows": 100, "requests": 9, "microseconds": {"hopper_decode_64": 3, "hopper_decode_8": 1})",
+      R"("rows": 100, "requests": 9, "microseconds": {"hopper_decode_64": 3, "hopper_decode_16": 1})",
       R"("rows": 200, "requests": 1, "microseconds": {"hopper_decode_64": 3, "reference_decode": 1})",
       R"("rows": 200, "requests": 50, "microseconds": {"hopper_decode_64": 3, "portable_decode_32": 1})",
   });
