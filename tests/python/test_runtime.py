@@ -67,6 +67,15 @@ def test_decode_and_draft_steps_agree_with_the_whole_prompt(device):
     assert all(seconds["attention"] > 0 and seconds["projection"] > 0 for seconds in timings)
 
 
+def test_the_kernels_are_checked_once_unless_told_not_to(monkeypatch):
+    checked = []
+    monkeypatch.setattr(lt.Attention, "self_check", lambda attention: checked.append(attention))
+    network = Network("cpu")
+    network.start()
+    lt.Runtime(MODEL, MODEL.config(**LIMITS), "cpu", self_check=False)
+    assert checked == [network.runtime.attention]
+
+
 def test_the_trial_follows_the_step_limit_and_ratios_shape_only_the_real_cache():
     trials = []
     for max_context, ratios in [(512, []), (4096, []), (512, [1, 1])]:

@@ -1,6 +1,7 @@
 """Runs steps over one set of caches, with the host a few steps ahead of the device."""
 
 import contextlib
+import gc
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, field
@@ -167,13 +168,22 @@ class Executor:
                 if captured is None or lane.timer is not None:
                     timer = None if lane.timer is None else PhaseTimer(self._device)
                     graph = torch.cuda.CUDAGraph()
-                    graph.capture_begin(self._graph_pool)
-                    try:
+                    with self._capturing(graph):
                         output.copy_(self._plan_and_forward(plan, inputs, timer))
-                    finally:
-                        graph.capture_end()
                     captured = _Graph(graph, timer, self.step.attention.decode_kernel)
                 lane.graphs[shape] = captured
+
+    @contextlib.contextmanager
+    def _capturing(self, graph: torch.cuda.CUDAGraph) -> Iterator[None]:
+        """Not `torch.cuda.graph`, which empties the allocator's cache each time."""
+        with contextlib.ExitStack() as stack:
+            # The collector could destroy someone's old graph, which would spoil the capture.
+            if gc.isenabled():
+                gc.disable()
+                stack.callback(gc.enable)
+            graph.capture_begin(self._graph_pool, capture_error_mode="thread_local")
+            stack.callback(graph.capture_end)
+            yield
 
     def _graph_for(self, shape: _core.StepShape) -> GraphShape | None:
         q_len, batch = shape.max_q_len, shape.batch

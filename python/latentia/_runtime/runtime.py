@@ -1,5 +1,6 @@
 import contextlib
 import dataclasses
+import gc
 from collections.abc import Iterable, Sequence
 from typing import Any
 
@@ -18,6 +19,8 @@ from latentia._step import Step
 # PyTorch serves tensors of up to 1 MiB from a pool of their own, which large steps hardly touch.
 _SMALL_TENSOR_BYTES = 2**20
 _SMALL_TENSORS = 32
+# It takes memory for a large tensor in multiples of this.
+_SEGMENT_BYTES = 2**21
 
 
 @dataclasses.dataclass(frozen=True)
@@ -33,7 +36,7 @@ class Runtime:
 
     Building it reserves the workspace and checks the kernels. Build the layers on its `step`, call
     `start`, then `run` each step. `form` and `chunk_tokens` are `Step`'s; `options` go to
-    `Attention`.
+    `Attention`. `self_check=False` leaves the kernels unchecked.
     """
 
     def __init__(
@@ -44,10 +47,13 @@ class Runtime:
         *,
         form: str = "auto",
         chunk_tokens: int | None = None,
+        self_check: bool = True,
         **options: Any,
     ) -> None:
         self.model = model
         self.attention = Attention(config, device, None, **options)
+        if self_check:
+            self.attention.self_check()
         self.step = Step(self.attention, form=form, chunk_tokens=chunk_tokens)
         self._device = self.attention.device
         self._on_gpu = self._device.type == "cuda"
@@ -79,6 +85,8 @@ class Runtime:
             raise Error("Runtime keeps all of a request on one rank; context_parallel must be 1")
         shapes = graph_shapes(config, batch_buckets, draft_length)
 
+        if self._on_gpu:
+            gc.collect()  # Tensors that were freed later would be missing from the measurement.
         with self._on_device():
             before = self._held_bytes()
             activations = self._trial(forward, pools, shapes[:1], timed)
@@ -153,7 +161,8 @@ class Runtime:
         if not self._on_gpu:
             return 0
         small_tensors = _SMALL_TENSORS * _SMALL_TENSOR_BYTES
-        return torch.cuda.memory_reserved(self._device) - before + small_tensors
+        cache_rounding = sum(map(len, caches)) * _SEGMENT_BYTES
+        return torch.cuda.memory_reserved(self._device) - before + small_tensors + cache_rounding
 
     def _allocate(
         self, size: CacheSize, pages: Sequence[int]
