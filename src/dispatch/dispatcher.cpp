@@ -144,8 +144,8 @@ std::int64_t Dispatcher::rows(const BatchShape& shape) const {
 }
 
 const Measurement* Dispatcher::measurement(Operation operation, const BatchShape& shape) const {
-  const bool fixed = config_.batch_invariant || operation == Operation::prefill;
-  return nearest(pool(operation).measurements, rows(shape), fixed ? 1 : shape.requests);
+  const int requests = operation == Operation::prefill ? 1 : shape.requests;
+  return nearest(pool(operation).measurements, rows(shape), requests);
 }
 
 // The first back end that can run, and the best tile in it.

@@ -29,9 +29,12 @@ std::vector<Measurement> measurements_for(const std::vector<Measurement>& all, O
   const int key_dim = (decode ? config.latent_dim : config.nope_dim) + config.rope_dim;
   const int value_dim = decode ? config.latent_dim : config.value_dim;
   std::vector<Measurement> found;
+  if (config.batch_invariant) return found;
   std::ranges::copy_if(all, std::back_inserter(found), [&](const Measurement& measured) {
+    const bool same_cache =
+        measured.cache_format == config.cache_format && measured.page_size == config.page_size;
     return measured.operation == operation && measured.key_dim == key_dim &&
-           measured.value_dim == value_dim && (!decode || measured.page_size == config.page_size);
+           measured.value_dim == value_dim && (!decode || same_cache);
   });
   return found;
 }

@@ -19,13 +19,15 @@ struct Measurement {
   int key_dim = 0;    // latent_dim + rope_dim for decode; nope_dim + rope_dim for prefill.
   int value_dim = 0;  // latent_dim for decode.
   // Decode only.
+  CacheFormat cache_format = CacheFormat::native;
   int page_size = 0;
   int rows = 0;  // heads * max_q_len
   int requests = 0;
   std::map<std::string, double, std::less<>> microseconds;
 };
 
-// The measurements at this config's head sizes and page size.
+// The measurements at this config's head sizes, cache format and page size. With batch_invariant
+// there are none, so that no table changes the bits.
 std::vector<Measurement> measurements_for(const std::vector<Measurement>& all, Operation operation,
                                           const Config& config);
 

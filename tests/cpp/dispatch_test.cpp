@@ -187,6 +187,11 @@ TEST(Table, OverrulesTheRuleOnlyWhereItMeasuredAClearWin) {
   EXPECT_EQ(dispatcher.report({1, 1})[0].slowdown, 2.0);
   EXPECT_TRUE(contains(dispatcher.describe({1, 1}), "hopper_decode_16 is slower: measured at 2"));
 
+  Config invariant = kConfig;
+  invariant.batch_invariant = true;
+  EXPECT_EQ(choice(registry, Dispatcher(registry, invariant, {}, dispatch), {}),
+            "hopper_decode_16");
+
   Config other_pages = kConfig;
   other_pages.page_size = 32;
   EXPECT_EQ(choice(registry, Dispatcher(registry, other_pages, {}, dispatch), {}),

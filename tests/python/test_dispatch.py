@@ -7,6 +7,7 @@ import pytest
 
 import latentia as lt
 from latentia import _core
+from latentia._bench import workloads
 from latentia._cli import main
 
 CONFIG = lt.Config(heads=4, softmax_scale=0.1, max_batch=2, max_tokens=4)
@@ -88,6 +89,7 @@ BAD_TABLES = {
     "another kind of JSON": (b"[1]", "array"),
     "a missing field": (table(measurements=[{}]), "key_dim"),
     "a negative time": (table({"reference_decode": -1}), "time of reference_decode"),
+    "an unknown format": (table().replace(b'"rows"', b'"cache_format": "fp4", "rows"'), "fp4"),
     "huge": (b" " * 5_000_000, "limit"),
 }
 
@@ -144,3 +146,49 @@ def test_the_commands_name_the_chosen_kernels(capsys, device, name):
     status, text = command(capsys, *arguments, "--backend", "fastest")
     assert status == 2
     assert "backend is 'fastest'" in text
+
+
+@pytest.fixture
+def tune(capsys, tmp_path, monkeypatch):
+    monkeypatch.setattr(workloads, "WORKING_SET_BYTES", 1)
+    options = ["--rows", 16, "--requests", 2, "--repeats", 1, "--tensor-parallel", 16]
+    path = tmp_path / "tuned.json"
+    return lambda *more: (*command(capsys, "tune", *options, "--output", path, *more), path)
+
+
+def test_tune_writes_a_table_that_dispatch_follows(tune, device):
+    status, _, path = tune("--device", device, "--page-sizes", 32)
+    assert status == 0
+    measured = {row["operation"]: row for row in json.loads(path.read_text())["measurements"]}
+    config = lt.Config(heads=16, softmax_scale=0.1, page_size=32)
+    for report in lt.explain(config, device, requests=2, tuning_table=path):
+        if report.verdict == "unsupported" or report.backend == "reference":
+            continue
+        times = measured[report.operation]["microseconds"]
+        assert report.slowdown is not None
+        if report.verdict == "chosen":
+            assert times[report.name] <= 1.02 * min(times.values())
+
+
+def test_tune_does_not_time_a_wrong_kernel(tune, monkeypatch):
+    decode = lt.Attention.decode
+
+    def wrong(attention, *arguments, **options):
+        out, lse = decode(attention, *arguments, **options)
+        return out.mul_(2 if attention.decode_kernel == AUTOMATIC.decode_kernel else 1), lse
+
+    monkeypatch.setattr(lt.Attention, "decode", wrong)
+    status, text, path = tune("--device", "cpu")
+    assert status == 1
+    assert f"{AUTOMATIC.decode_kernel} has a relative error" in text
+    assert f'"{AUTOMATIC.decode_kernel}"' not in path.read_text()
+
+
+@pytest.mark.parametrize(
+    ("options", "cause"),
+    [(["--output", "absent/table.json"], "folder that exists"), (["--rows", 10**6], "the limit")],
+)
+def test_tune_refuses_before_it_measures(tune, options, cause):
+    status, text, path = tune(*options)
+    assert (status, path.exists()) == (2, False)
+    assert cause in text

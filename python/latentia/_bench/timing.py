@@ -16,12 +16,15 @@ _HOST_CALLS = 100
 
 
 def time_calls(
-    calls: Sequence[Call], device: torch.device, repeats: int = DEFAULT_REPEATS
+    calls: Sequence[Call], device: torch.device, repeats: int = DEFAULT_REPEATS, rest: bool = True
 ) -> float:
-    """Median microseconds per call. The calls do the same work, each on inputs of its own."""
+    """Median microseconds per call. The calls do the same work, each on inputs of its own.
+
+    With `rest`, a GPU pauses before each sample, so that it runs at its highest clocks.
+    """
     if device.type == "cuda":
         with torch.cuda.device(device):
-            return statistics.median(_graph_samples(calls, repeats))
+            return statistics.median(_graph_samples(calls, repeats, rest))
     return statistics.median(_cpu_samples(calls, repeats))
 
 
@@ -59,13 +62,13 @@ def _capture(calls: Sequence[Call]) -> torch.cuda.CUDAGraph:
     return graph
 
 
-def _graph_samples(calls: Sequence[Call], repeats: int) -> list[float]:
+def _graph_samples(calls: Sequence[Call], repeats: int, rest: bool) -> list[float]:
     graph = _capture(calls)
     start, end = (torch.cuda.Event(enable_timing=True) for _ in range(2))
     samples = []
     for _ in range(repeats):
         torch.cuda.synchronize()
-        time.sleep(_REST_SECONDS)
+        time.sleep(_REST_SECONDS if rest else 0)
         graph.replay()
         start.record()
         graph.replay()

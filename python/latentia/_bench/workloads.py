@@ -140,7 +140,9 @@ class Workload(ABC):
             and report.backend != "reference"
         ]
 
-    def measure(self, backend: str = "auto", repeats: int = DEFAULT_REPEATS) -> Timed:
+    def measure(
+        self, backend: str = "auto", repeats: int = DEFAULT_REPEATS, rest: bool = True
+    ) -> Timed:
         """Checks a back end's or kernel's output, times it, and checks the timed output too."""
         attention = self.attention(backend)
         calls = self.calls(attention)
@@ -150,7 +152,7 @@ class Workload(ABC):
         attention.check()
         error = self._check(kernel)
         self._poison()
-        microseconds = time_calls(calls, self.device, repeats)
+        microseconds = time_calls(calls, self.device, repeats, rest)
         attention.check()
         return Timed(kernel, microseconds, max(error, self._check(kernel)))
 

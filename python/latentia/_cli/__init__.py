@@ -17,6 +17,7 @@ COMMANDS: dict[str, str] = {
     "check": "compare a model's kernels with the float64 reference",
     "size": "divide memory between the workspace and the cache",
     "bench": "check and time the kernels",
+    "tune": "time the eligible kernels on this device, and write a table for dispatch",
 }
 
 CHECK_FAILED = 1
