@@ -9,10 +9,10 @@ import itertools
 
 import numpy as np
 import torch
-from latentia._bench.timing import time_calls
 
 import latentia as lt
 from latentia import _core
+from latentia._bench.timing import time_calls
 
 CONSTANTS = {
     "absorbed": ("absorbed_launch", "absorb_flop", "decode_flop"),

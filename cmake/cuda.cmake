@@ -12,6 +12,11 @@ if(NOT LATENTIA_CUDA OR NOT CUDAToolkit_FOUND OR NOT CUDAToolkit_NVCC_EXECUTABLE
   return()
 endif()
 
+if(CMAKE_VERSION VERSION_LESS 3.25.2)
+  message(FATAL_ERROR "CUDA C++20 needs CMake 3.25.2 or later, and this is ${CMAKE_VERSION}. "
+                      "Run `pip install cmake`, or build for the CPU with -DLATENTIA_CUDA=OFF.")
+endif()
+
 set(LATENTIA_WITH_CUDA ON)
 if(NOT CMAKE_CUDA_COMPILER AND NOT DEFINED ENV{CUDACXX})
   set(CMAKE_CUDA_COMPILER "${CUDAToolkit_NVCC_EXECUTABLE}")

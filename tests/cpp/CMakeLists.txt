@@ -1,10 +1,9 @@
-find_package(GTest)
-if(NOT GTest_FOUND)
-  add_test(NAME googletest_is_not_installed COMMAND ${CMAKE_COMMAND} -E false)
-  set_tests_properties(googletest_is_not_installed PROPERTIES SKIP_RETURN_CODE 1)
-  message(WARNING "GoogleTest is missing, so the C++ tests are skipped. Install libgtest-dev.")
-  return()
-endif()
+# The system's GoogleTest if it has one.
+include(FetchContent)
+set(INSTALL_GTEST OFF)
+FetchContent_Declare(googletest GIT_REPOSITORY https://github.com/google/googletest.git
+                     GIT_TAG v1.15.2 GIT_SHALLOW ON FIND_PACKAGE_ARGS NAMES GTest)
+FetchContent_MakeAvailable(googletest)
 
 file(GLOB tests CONFIGURE_DEPENDS *_test.cpp)
 foreach(source IN LISTS tests)
