@@ -85,5 +85,5 @@ def paged_layers(cache: Cache, count: int) -> list[PagedLayer]:
         cache.layers = [PagedLayer() for _ in range(count)]
     layers = [layer for layer in cache.layers if isinstance(layer, PagedLayer)]
     if len(layers) != count:
-        raise Error("past_key_values was filled by another model, or before this one was patched")
+        raise Error("the cache was filled by another model, or before this one was patched")
     return layers

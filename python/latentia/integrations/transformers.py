@@ -126,9 +126,12 @@ def _prepare(
     if kwargs.get("output_attentions", decoder.config.output_attentions):
         raise Error("output_attentions is not supported: the kernels never form the weights")
 
-    cache, use_cache = kwargs.get("past_key_values"), kwargs.get("use_cache")
+    # Later releases of transformers 5 name the argument `cache`, and take either name.
+    cache_name = "cache" if "cache" in names else "past_key_values"
+    cache = kwargs.setdefault(cache_name, kwargs.pop("past_key_values", None))
+    use_cache = kwargs.get("use_cache")
     if cache is None and (decoder.config.use_cache if use_cache is None else use_cache):
-        cache = kwargs["past_key_values"] = DynamicCache()
+        cache = kwargs[cache_name] = DynamicCache()
     caches = None if cache is None else paged_layers(cache, len(decoder.layers))
     past = caches[0].get_seq_length() if caches else 0
     batch, columns, device = inputs.shape[0], past + inputs.shape[1], step.attention.device
