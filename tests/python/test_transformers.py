@@ -8,7 +8,10 @@ import transformers
 
 import latentia as lt
 from latentia.integrations.transformers import MODEL_TYPES, patch
-from mla_models import FLOAT32_ERROR, GPU, relative_error, seed_weights, small_config
+from mla_models import FLOAT32_ERROR, relative_error, seed_weights, small_config
+
+# The cache's older name, which every release of transformers 5 takes.
+pytestmark = pytest.mark.filterwarnings("ignore:`past_key_values` is deprecated")
 
 PROMPTS = torch.randint(2, 97, (3, 21), generator=torch.Generator().manual_seed(0))
 LEFT_PADDED = (torch.arange(21) >= torch.tensor([[0], [17], [6]])).long()
@@ -70,8 +73,8 @@ def test_second_turn_on_a_kept_cache():
     assert torch.equal(*results)
 
 
-@pytest.mark.parametrize("device", ["cpu", GPU])
-def test_bfloat16_logits_are_as_close_as_transformers_own(device):
+@pytest.mark.parametrize("architecture", ["deepseek_v3", "glm4_moe_lite", "minicpm3"])
+def test_bfloat16_logits_are_as_close_as_transformers_own(device, architecture, record_property):
     def logits(model):
         # Right padding, then single tokens on the cache.
         mask, tokens = LEFT_PADDED.flip(1).to(device), PROMPTS.to(device)
@@ -81,14 +84,15 @@ def test_bfloat16_logits_are_as_close_as_transformers_own(device):
             results.append(model(token, mask, past_key_values=results[-1].past_key_values))
         return torch.cat([result.logits for result in results], 1)[mask.bool()]
 
-    model = build().to(device)
+    model = build(architecture).to(device)
     expected = logits(model)
-    for (
-        weight
-    ) in model.parameters():  # As from_pretrained does, this leaves the rotary table alone.
+    # As from_pretrained does, this leaves the rotary table in float32.
+    for weight in model.parameters():
         weight.data = weight.data.bfloat16()
     own_error = relative_error(logits(model), expected)
-    assert relative_error(logits(patch(model, max_tokens=64)), expected) <= 1.5 * own_error
+    error = relative_error(logits(patch(model, max_tokens=64)), expected)
+    record_property("errors", f"patched {error:.2e}, unpatched {own_error:.2e}")
+    assert error <= 1.5 * own_error
 
 
 def test_keeps_the_weights_and_their_names():
