@@ -1,0 +1,212 @@
+"""vLLM's MLA attention back end on `Attention.decode`. It works with any prefill back end."""
+
+import dataclasses
+import weakref
+from collections.abc import Callable
+from typing import Any, ClassVar
+
+import torch
+from torch import Tensor
+from vllm.config import VllmConfig, get_current_vllm_config
+from vllm.distributed import get_dcp_group
+from vllm.forward_context import get_forward_context
+from vllm.model_executor.layers.attention.mla_attention import (
+    MLACommonBackend,
+    MLACommonDecodeMetadata,
+    MLACommonImpl,
+    MLACommonMetadata,
+    MLACommonMetadataBuilder,
+    QueryLenSupport,
+)
+from vllm.platforms.interface import DeviceCapability
+from vllm.v1.attention.backend import AttentionCGSupport, AttentionLayer
+from vllm.v1.attention.backends.mla.prefill import get_mla_prefill_backend
+from vllm.v1.kv_cache_interface import AttentionSpec
+
+from latentia._attention import Attention
+from latentia._config import Config
+from latentia._core import Error
+from latentia.integrations.distributed import ContextParallel
+from latentia.integrations.vllm._config import DTYPES, OLDEST_CHIP, layer_config
+from latentia.integrations.vllm._prefill import LatentiaPrefillBackend, SplitKeys
+
+_CACHE_FORMATS = {
+    "auto": "native",
+    "bfloat16": "native",
+    "float16": "native",
+    "fp8": "fp8",
+    "fp8_e4m3": "fp8",
+    "fp8_ds_mla": "fp8_block",
+}
+
+
+class LatentiaBackend(MLACommonBackend):
+    supported_dtypes: ClassVar[list[torch.dtype]] = DTYPES
+    supported_kv_cache_dtypes: ClassVar[list[str]] = list(_CACHE_FORMATS)
+
+    @staticmethod
+    def get_name() -> str:
+        return "LATENTIA"
+
+    @staticmethod
+    def get_builder_cls() -> type["LatentiaMetadataBuilder"]:
+        return LatentiaMetadataBuilder
+
+    @staticmethod
+    def get_impl_cls() -> type["LatentiaImpl"]:
+        return LatentiaImpl
+
+    @classmethod
+    def supports_compute_capability(cls, capability: DeviceCapability) -> bool:
+        return bool(capability.major >= OLDEST_CHIP)
+
+    @classmethod
+    def get_preferred_block_size(cls, default_block_size: int) -> int:
+        return Config.page_size
+
+    @staticmethod
+    def get_kv_cache_shape(
+        num_blocks: int,
+        block_size: int,
+        num_kv_heads: int,
+        head_size: int,
+        cache_dtype_str: str = "auto",
+    ) -> tuple[int, ...]:
+        if cache_dtype_str == "fp8_ds_mla":  # vLLM has it only at Config's default sizes.
+            head_size = Config(heads=1, softmax_scale=1, cache_format="fp8_block").cache_row_bytes
+        return num_blocks, block_size, head_size
+
+    @staticmethod
+    def get_kv_cache_stride_order(include_num_layers_dimension: bool = False) -> tuple[int, ...]:
+        # Pages may have any stride, so vLLM is free to keep a page's layers side by side.
+        return (1, 0, 2, 3) if include_num_layers_dimension else (0, 1, 2)
+
+
+@dataclasses.dataclass
+class LatentiaDecodeMetadata(MLACommonDecodeMetadata):
+    attention: Attention
+    plan: Callable[[], None]
+    _planned_in: Callable[[], object] = lambda: None
+
+    def plan_once(self) -> None:
+        """Plans in the first layer of each forward pass.
+
+        The plan is then part of a captured graph, and follows the lengths that vLLM changes in
+        place. One metadata object may serve several passes: a warm-up, a capture, draft steps.
+        """
+        forward_pass = get_forward_context()
+        if self._planned_in() is not forward_pass:
+            self.plan()
+            self._planned_in = weakref.ref(forward_pass)
+
+
+class LatentiaMetadataBuilder(MLACommonMetadataBuilder):
+    """Owns the `Attention`, and so the scratch, of a group of layers."""
+
+    _cudagraph_support = AttentionCGSupport.UNIFORM_BATCH
+    query_len_support = QueryLenSupport.VARLEN
+    # Up to about 170 new tokens, the absorbed form takes less arithmetic than expanding the keys.
+    reorder_batch_threshold = 128
+
+    def __init__(
+        self,
+        kv_cache_spec: AttentionSpec,
+        layer_names: list[str],
+        vllm_config: VllmConfig,
+        device: torch.device,
+    ) -> None:
+        ranks = vllm_config.parallel_config.decode_context_parallel_size
+        if ranks > 1:
+            # Each token reads the keys again there. vLLM raises this to a speculative step's length.
+            self.reorder_batch_threshold = 1
+        super().__init__(
+            kv_cache_spec, layer_names, vllm_config, device, supports_dcp_with_varlen=True
+        )
+        layers = vllm_config.compilation_config.static_forward_context
+        config, *others = {self._decode_config(layers[name], ranks) for name in layer_names}
+        if others:
+            raise Error(f"the layers of one cache group must be alike: {config}, {others[0]}")
+        self.attention = Attention(config, device)
+
+        self._context_parallel = None
+        if ranks > 1 and self.reorder_batch_threshold > 1:
+            self._context_parallel = ContextParallel(
+                self.attention, get_dcp_group().device_group, self.cp_kv_cache_interleave_size
+            )
+        if ranks == 1 and isinstance(self._prefill_backend, LatentiaPrefillBackend):
+            self._prefill_backend.attention = self.attention  # One workspace serves both.
+
+    def _decode_config(self, layer: Any, ranks: int) -> Config:
+        config = layer_config(layer, self.vllm_config)
+        return dataclasses.replace(
+            config,
+            cache_format=_CACHE_FORMATS[layer.kv_cache_dtype],
+            page_size=self.page_size,
+            # With context parallelism, a rank attends all ranks' heads, each token as a request.
+            heads=config.heads * ranks,
+            max_batch=config.max_batch * (self.reorder_batch_threshold if ranks > 1 else 1),
+        )
+
+    def _build_decode(
+        self,
+        block_table_tensor: Tensor,
+        seq_lens_device: Tensor,
+        max_seq_len: int,
+        query_start_loc_cpu: Tensor,
+        query_start_loc_device: Tensor,
+        num_decode_tokens: int,
+        dcp_tot_seq_lens_device: Tensor | None,
+    ) -> LatentiaDecodeMetadata:
+        q_indptr, table = query_start_loc_device, block_table_tensor
+        max_q_len = int(query_start_loc_cpu.diff().max())
+
+        def plan() -> None:
+            if self._context_parallel and dcp_tot_seq_lens_device is not None:
+                self._context_parallel.plan(
+                    q_indptr, dcp_tot_seq_lens_device, table, tokens=num_decode_tokens
+                )
+            else:
+                self.attention.plan(q_indptr, seq_lens_device, table, max_q_len)
+
+        return LatentiaDecodeMetadata(  # type: ignore[call-arg]
+            block_table=table,
+            seq_lens=seq_lens_device,
+            dcp_tot_seq_lens=dcp_tot_seq_lens_device,
+            attention=self.attention,
+            plan=plan,
+        )
+
+
+class LatentiaImpl(MLACommonImpl):
+    can_return_lse_for_decode = True
+    supports_mtp_with_cp_non_trivial_interleave_size = True
+    supports_pcp = False
+
+    def __init__(self, **arguments: Any) -> None:
+        for name in ("alibi_slopes", "sliding_window", "logits_soft_cap"):
+            if arguments[name]:
+                raise Error(f"{name} is {arguments[name]}; Latentia does not support it")
+        super().__init__(**arguments)
+        self.supports_quant_query_input = False  # Only the cache is FP8.
+        self._cache_has_scale = _CACHE_FORMATS[self.kv_cache_dtype] == "fp8"
+        prefill_backend = get_mla_prefill_backend(get_current_vllm_config())
+        self._prefill_takes_split_keys = prefill_backend is LatentiaPrefillBackend
+
+    def _concat_k_nope_k_pe(self, k_nope: Tensor, k_pe: Tensor) -> Any:
+        if self._prefill_takes_split_keys:
+            return SplitKeys(k_nope, k_pe)
+        return super()._concat_k_nope_k_pe(k_nope, k_pe)
+
+    def forward_mqa(
+        self,
+        q: Tensor | tuple[Tensor, Tensor],
+        kv_c_and_k_pe_cache: Tensor,
+        attn_metadata: MLACommonMetadata,
+        layer: AttentionLayer,
+    ) -> tuple[Tensor, Tensor]:
+        step: LatentiaDecodeMetadata = attn_metadata.decode
+        step.plan_once()
+        if isinstance(q, Tensor):
+            q = q[..., : self.kv_lora_rank], q[..., self.kv_lora_rank :]
+        scale = layer._k_scale if self._cache_has_scale else None
+        return step.attention.decode(*q, kv_c_and_k_pe_cache, scale)

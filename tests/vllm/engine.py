@@ -1,0 +1,153 @@
+"""Runs vLLM on a small DeepSeek-V3 checkpoint, and transformers on the same tokens."""
+
+import multiprocessing
+import os
+from concurrent.futures import ProcessPoolExecutor
+from dataclasses import dataclass
+
+import safetensors.torch
+import torch
+import transformers
+from vllm import LLM, SamplingParams
+
+from mla_models import seed_weights, small_config
+
+ON_GPU = torch.cuda.is_available()
+LAYERS = 2
+VOCABULARY = 8  # So few that a draft is often right.
+NEW_TOKENS = 24 if ON_GPU else 8
+CACHE_SCALE = 0.03
+LATENTIA = {"backend": "CUSTOM", "mla_prefill_backend": "CUSTOM"}
+ENGINE = {
+    "attention_config": LATENTIA,
+    "dtype": "bfloat16" if ON_GPU else "float32",
+    "skip_tokenizer_init": True,
+    "disable_log_stats": False,
+    "max_model_len": 512,
+    "max_num_seqs": 16,
+    "max_num_batched_tokens": 256,
+    "kv_cache_memory_bytes": 2**26,
+    "gpu_memory_utilization": 0.05,
+    "enforce_eager": not ON_GPU,
+}
+if ON_GPU:
+    ENGINE["compilation_config"] = {"mode": 0, "cudagraph_mode": "FULL_DECODE_ONLY"}
+else:
+    ENGINE["block_size"] = 16
+
+
+def save_checkpoint(folder):
+    """Dense layers with DeepSeek-V3's head sizes, and one more for multi-token prediction."""
+    config = small_config(
+        "deepseek_v3",
+        heads=16 if ON_GPU else 2,
+        vocab_size=VOCABULARY,
+        num_hidden_layers=LAYERS + 1,
+        first_k_dense_replace=LAYERS + 1,
+        architectures=["DeepseekV3ForCausalLM"],
+    )
+    weights = seed_weights(transformers.AutoModelForCausalLM.from_config(config)).state_dict()
+    for name, source in {
+        "enorm": "model.norm",
+        "hnorm": "model.norm",
+        "shared_head.norm": "model.norm",
+        "shared_head.head": "lm_head",
+        "embed_tokens": "model.embed_tokens",
+    }.items():
+        weights[f"model.layers.{LAYERS}.{name}.weight"] = weights[f"{source}.weight"].clone()
+    # The draft starts from the last token's embedding alone.
+    size = config.hidden_size
+    weights[f"model.layers.{LAYERS}.eh_proj.weight"] = torch.eye(size, 2 * size)
+    config.update({"num_hidden_layers": LAYERS, "num_nextn_predict_layers": 1})
+    config.save_pretrained(folder)
+    safetensors.torch.save_file(weights, f"{folder}/model.safetensors", {"format": "pt"})
+
+
+@dataclass
+class Result:
+    prompts: list
+    tokens: list
+    log_probabilities: torch.Tensor  # [requests, new tokens, vocabulary]
+    counters: dict
+    backends: set
+
+
+def generate(folder, rounds, environment=(), **options):
+    """`LLM.generate` for each list of prompts, in a process of its own."""
+    context = multiprocessing.get_context("forkserver")
+    context.set_forkserver_preload([__name__, "vllm.v1.worker.gpu_worker"])
+    with ProcessPoolExecutor(1, context) as pool:
+        return pool.submit(_generate, folder, rounds, environment, options).result()
+
+
+def _generate(folder, rounds, environment, options):
+    os.environ.update(environment)
+    llm = LLM(folder, **ENGINE | options)
+    llm.collective_rpc(_set_cache_scale)
+    sampling = SamplingParams(temperature=0, max_tokens=NEW_TOKENS, logprobs=VOCABULARY)
+    requests = []
+    for prompts in rounds:
+        requests += llm.generate([{"prompt_token_ids": p} for p in prompts], sampling, use_tqdm=False)
+    outputs = [request.outputs[0] for request in requests]
+    rows = [[[step[i].logprob for i in range(VOCABULARY)] for step in o.logprobs] for o in outputs]
+    result = Result(
+        prompts=[request.prompt_token_ids for request in requests],
+        tokens=[list(output.token_ids) for output in outputs],
+        log_probabilities=torch.tensor(rows),
+        counters={m.name: m.value for m in llm.get_metrics() if hasattr(m, "value")},
+        backends=set.union(*llm.collective_rpc(_check_backends)),
+    )
+    llm.llm_engine.engine_core.shutdown()
+    return result
+
+
+def _layers(worker):
+    return worker.vllm_config.compilation_config.static_forward_context.values()
+
+
+def _set_cache_scale(worker):
+    for layer in _layers(worker):
+        layer._k_scale.fill_(CACHE_SCALE)
+
+
+def _check_backends(worker):
+    """Their class names. Raises if a kernel met bad metadata, in a warm-up or a capture too."""
+    for groups in worker.model_runner.attn_groups:
+        for builder in (builder for group in groups for builder in group.metadata_builders):
+            for owner in (builder, builder._prefill_backend):
+                if hasattr(owner, "attention"):
+                    owner.attention.check()
+    parts = (part for layer in _layers(worker) for part in (layer.impl, layer.prefill_backend))
+    return {type(part).__name__ for part in parts}
+
+
+class RoundingCache(transformers.DynamicCache):
+    """Returns what an FP8 cache holds."""
+
+    def __init__(self, cache_dtype):
+        super().__init__()
+        self.cache_dtype = cache_dtype
+
+    def update(self, latent, rope, *args, **kwargs):
+        if self.cache_dtype == "fp8":
+            return _round(latent, CACHE_SCALE), _round(rope, CACHE_SCALE)
+        if self.cache_dtype == "fp8_ds_mla":
+            blocks = latent.unflatten(-1, (-1, 128))
+            latent = _round(blocks, blocks.float().abs().amax(-1, True) / 448).flatten(-2)
+        return latent, rope
+
+
+def _round(values, scale):
+    stored = (values.float() / scale).clamp(-448, 448).to(torch.float8_e4m3fn)
+    return (stored.float() * scale).to(values.dtype)
+
+
+@torch.inference_mode()
+def expected_log_probabilities(folder, result, dtype, cache_dtype="auto"):
+    model = transformers.AutoModelForCausalLM.from_pretrained(folder, dtype=dtype)
+    rows = []
+    for prompt, tokens in zip(result.prompts, result.tokens, strict=True):
+        inputs = torch.tensor([prompt + tokens[:-1]])
+        logits = model(inputs, None, None, RoundingCache(cache_dtype)).logits
+        rows.append(logits[0, -len(tokens) :].float().log_softmax(1))
+    return torch.stack(rows)
