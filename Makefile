@@ -13,7 +13,7 @@ site_packages = $(shell $(VENV)/bin/python -c 'import site; print(site.getsitepa
 build_dir = build/make-$(or $(subst $() ,-,$(strip $(CHIPS))),cpu)
 cpp_sources = $(shell find include src python/bindings tests examples -name '*.[ch]pp' -o -name '*.cu' -o -name '*.cuh')
 
-.PHONY: run test install tools lint lint-cpp lint-python sanitize clean
+.PHONY: run test test-vllm install tools lint lint-cpp lint-python sanitize clean
 
 # Serves the built-in workload. ARGS go to `latentia replay`.
 run: install
@@ -24,6 +24,10 @@ test: install $(VENV)/.group-test
 	$(VENV)/bin/cmake --build $(build_dir)
 	$(VENV)/bin/ctest --test-dir $(build_dir) --output-on-failure --no-tests=error
 	$(VENV)/bin/python -m pytest $(ARGS)
+
+# The vLLM plug-in, in real engines. vLLM takes several gigabytes.
+test-vllm: install $(VENV)/.group-test-vllm
+	PYTHONPATH=tests/python:tests/vllm $(VENV)/bin/python -m pytest tests/vllm $(ARGS)
 
 # Builds the package, incrementally, and installs it in the virtual environment.
 install: tools

@@ -62,7 +62,9 @@ def store(latent, rope, cache, slots, cache_dtype, scale):
 
 
 def gather(cache, out, block_table, kv_indptr, batch, starts):
-    for pages, start, begin, end in zip(block_table, starts, kv_indptr, kv_indptr[1:], strict=False):
+    for pages, start, begin, end in zip(
+        block_table, starts, kv_indptr, kv_indptr[1:], strict=False
+    ):
         out[begin:end] = cache[pages].flatten(0, 1)[start : start + end - begin]
 
 

@@ -87,7 +87,9 @@ def _generate(folder, rounds, environment, options):
     sampling = SamplingParams(temperature=0, max_tokens=NEW_TOKENS, logprobs=VOCABULARY)
     requests = []
     for prompts in rounds:
-        requests += llm.generate([{"prompt_token_ids": p} for p in prompts], sampling, use_tqdm=False)
+        requests += llm.generate(
+            [{"prompt_token_ids": p} for p in prompts], sampling, use_tqdm=False
+        )
     outputs = [request.outputs[0] for request in requests]
     rows = [[[step[i].logprob for i in range(VOCABULARY)] for step in o.logprobs] for o in outputs]
     result = Result(

@@ -5,8 +5,8 @@ On a GPU the engine runs in bfloat16 with decode steps in CUDA graphs; on the CP
 
 import pytest
 import torch
-from engine import LATENTIA, ON_GPU, expected_log_probabilities, generate, save_checkpoint
 
+from engine import LATENTIA, ON_GPU, expected_log_probabilities, generate, save_checkpoint
 from mla_models import FLOAT32_ERROR, relative_error
 
 needs_gpu = pytest.mark.skipif(not ON_GPU, reason="needs a GPU")
@@ -99,7 +99,9 @@ def test_context_parallel(folder, assert_agrees, options):
 def test_contexts_in_several_chunks(folder, assert_agrees):
     # 14 contexts share vLLM's 4,096 rows. The shorter have no keys in the second chunk.
     prefix = MIXED[0][:320]
-    prompts = random_prompts(*[130] * 10, prefix=prefix) + random_prompts(*[131] * 4, prefix=prefix[:64])
+    prompts = random_prompts(*[130] * 10, prefix=prefix) + random_prompts(
+        *[131] * 4, prefix=prefix[:64]
+    )
     assert_agrees(generate(folder, [[prefix], prompts], max_num_batched_tokens=2048))
 
 

@@ -117,7 +117,7 @@ class LatentiaMetadataBuilder(MLACommonMetadataBuilder):
     ) -> None:
         ranks = vllm_config.parallel_config.decode_context_parallel_size
         if ranks > 1:
-            # Each token reads the keys again there. vLLM raises this to a speculative step's length.
+            # Each token reads the keys anew. vLLM raises this to a speculative step's length.
             self.reorder_batch_threshold = 1
         super().__init__(
             kv_cache_spec, layer_names, vllm_config, device, supports_dcp_with_varlen=True
@@ -168,7 +168,7 @@ class LatentiaMetadataBuilder(MLACommonMetadataBuilder):
             else:
                 self.attention.plan(q_indptr, seq_lens_device, table, max_q_len)
 
-        return LatentiaDecodeMetadata(  # type: ignore[call-arg]
+        return LatentiaDecodeMetadata(
             block_table=table,
             seq_lens=seq_lens_device,
             dcp_tot_seq_lens=dcp_tot_seq_lens_device,
