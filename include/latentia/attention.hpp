@@ -32,9 +32,25 @@ struct Output {
   TensorView lse;  ///< [T, H] float32 with any strides; natural logarithm.
 };
 
+/// One layer's paged cache. A TensorView converts to it.
+struct CacheView {
+  // NOLINTNEXTLINE(*-explicit-*)
+  CacheView(const TensorView& rows, const std::optional<TensorView>& scale = {})
+      : rows(rows), scale(scale) {}
+
+  /// [pages, page_size, latent_dim + rope_dim] of the config's dtype, or, in the FP8 formats,
+  /// uint8 [pages, page_size, cache_row_bytes(config)].
+  TensorView rows;
+  /// For CacheFormat::fp8 alone: one float32 on the device. Real value = stored * scale.
+  std::optional<TensorView> scale;
+};
+
 struct PlanOptions {
   int max_q_len = 1;  ///< A hint for choosing a kernel: a wrong one costs speed only.
   bool causal = true;
+  /// [T] int64, which narrows the causal mask: a token sees its request's j-th new token only if
+  /// bit j of its word is set. A request of more than 64 new tokens is a plain chain.
+  std::optional<TensorView> tree_mask;
 };
 
 /// What `fused_append` does to its inputs before it stores them.
@@ -69,32 +85,43 @@ class Attention {
   [[nodiscard]] const Config& config() const;
   [[nodiscard]] Device device() const;
 
-  /// A zeroed [pages, page_size, latent_dim + rope_dim]. The caller's own memory works as well.
+  /// Zeroed rows for a CacheView. The caller's own memory works as well.
   [[nodiscard]] Tensor new_cache(std::int64_t pages) const;
 
   /// Stores latent [T, latent_dim] and rope [T, rope_dim] at slots [T] (int32 or int64), where
   /// slot = page * page_size + offset. Negative slots are skipped.
-  void append(const TensorView& cache, const TensorView& latent, const TensorView& rope,
+  void append(const CacheView& cache, const TensorView& latent, const TensorView& rope,
               const TensorView& slots, Stream stream = nullptr);
 
   /// RMS-normalises `latent` and rotates `rope` and `steps.q_rope`, all in place, then appends.
-  void fused_append(const TensorView& cache, const TensorView& latent, const TensorView& rope,
+  void fused_append(const CacheView& cache, const TensorView& latent, const TensorView& rope,
                     const TensorView& slots, const NormAndRotary& steps, Stream stream = nullptr);
 
   /// Fills rows kv_indptr[b] to kv_indptr[b + 1] of latent [S, latent_dim] and rope [S, rope_dim]
   /// with request b's keys from starts[b] on. Rows that get no key are zeroed.
-  void gather(const TensorView& cache, const TensorView& block_table, const TensorView& starts,
+  void gather(const CacheView& cache, const TensorView& block_table, const TensorView& starts,
               const TensorView& kv_indptr, const TensorView& latent, const TensorView& rope,
               Stream stream = nullptr);
 
+  /// After a tree has been verified. Request b's keys from starts[b] (int32) on are its draft
+  /// tokens; those whose bits are set in accepted[b] (int64) move to the front, in order.
+  void keep_accepted(const TensorView& cache, const TensorView& block_table,
+                     const TensorView& starts, const TensorView& accepted, Stream stream = nullptr);
+
   /// Once per step, for all layers. q_indptr [B + 1], kv_lens [B] and block_table [B, W] are int32
-  /// on the device, and must live until the next plan. Lengths include the new tokens.
+  /// on the device, and must live until the next plan, as must a tree mask. Lengths include the
+  /// new tokens.
   void plan(const TensorView& q_indptr, const TensorView& kv_lens, const TensorView& block_table,
             const PlanOptions& options = {}, Stream stream = nullptr);
 
   /// The absorbed form: [T, H, latent_dim] and [T, H, rope_dim] give [T, H, latent_dim].
-  void decode(const TensorView& q_latent, const TensorView& q_rope, const TensorView& cache,
+  void decode(const TensorView& q_latent, const TensorView& q_rope, const CacheView& cache,
               const Output& output, Stream stream = nullptr);
+
+  /// The absorbed form, where each token attends to the slots in its row of indices [T, top_k]
+  /// (int32). Negative ones are skipped. It needs no plan, and leaves the current one alone.
+  void sparse(const TensorView& q_latent, const TensorView& q_rope, const CacheView& cache,
+              const TensorView& indices, const Output& output, Stream stream = nullptr);
 
   /// The expanded form: q [T, H, nope_dim + rope_dim], k_nope [S, H, nope_dim], k_rope
   /// [S, rope_dim] and v [S, H, value_dim] give [T, H, value_dim]. It needs no plan.
@@ -111,6 +138,8 @@ class Attention {
 
   /// The kernel for the current plan; before any, for one request of one token.
   [[nodiscard]] std::string_view decode_kernel() const;
+  /// The decode kernel that serves `sparse`.
+  [[nodiscard]] std::string_view sparse_kernel() const;
   /// Empty if none serves this config.
   [[nodiscard]] std::string_view prefill_kernel() const;
   /// Which kernels run for the current plan, and why not the others.

@@ -20,25 +20,33 @@ void run(Device device, const Work& work) {
   work(nullptr);
 }
 
+std::optional<TensorView> optional_view(nb::handle tensor, const char* name) {
+  return tensor.is_none() ? std::nullopt : std::optional(view_of(tensor, name));
+}
+
+CacheView cache_view(nb::handle cache, nb::handle scale) {
+  return {view_of(cache, "cache"), optional_view(scale, "scale")};
+}
+
 Attention build(nb::handle config, nb::handle device, const Dispatch& dispatch,
                 nb::handle workspace) {
   return {config_from(config), device_from(device), dispatch, view_of(workspace, "workspace")};
 }
 
-void append(Attention& self, nb::handle cache, nb::handle latent, nb::handle rope,
+void append(Attention& self, nb::handle cache, nb::handle scale, nb::handle latent, nb::handle rope,
             nb::handle slots) {
-  const std::array views{view_of(cache, "cache"), view_of(latent, "latent"), view_of(rope, "rope"),
-                         view_of(slots, "slots")};
+  const CacheView pool = cache_view(cache, scale);
+  const std::array views{view_of(latent, "latent"), view_of(rope, "rope"), view_of(slots, "slots")};
   run(self.device(),
-      [&](Stream stream) { self.append(views[0], views[1], views[2], views[3], stream); });
+      [&](Stream stream) { self.append(pool, views[0], views[1], views[2], stream); });
 }
 
-void fused_append(Attention& self, nb::handle cache, nb::handle latent, nb::handle rope,
-                  nb::handle slots, nb::handle q_rope, nb::handle positions, nb::handle norm_weight,
-                  nb::handle inverse_frequencies, float norm_epsilon, float rotary_scale,
-                  nb::handle rotary_style) {
-  const std::array views{view_of(cache, "cache"), view_of(latent, "latent"), view_of(rope, "rope"),
-                         view_of(slots, "slots")};
+void fused_append(Attention& self, nb::handle cache, nb::handle scale, nb::handle latent,
+                  nb::handle rope, nb::handle slots, nb::handle q_rope, nb::handle positions,
+                  nb::handle norm_weight, nb::handle inverse_frequencies, float norm_epsilon,
+                  float rotary_scale, nb::handle rotary_style) {
+  const CacheView pool = cache_view(cache, scale);
+  const std::array views{view_of(latent, "latent"), view_of(rope, "rope"), view_of(slots, "slots")};
   NormAndRotary steps{.q_rope = view_of(q_rope, "q_rope"),
                       .positions = view_of(positions, "positions"),
                       .norm_weight = view_of(norm_weight, "norm_weight"),
@@ -48,37 +56,55 @@ void fused_append(Attention& self, nb::handle cache, nb::handle latent, nb::hand
   if (steps.rotary_style != RotaryStyle::none) {
     steps.inverse_frequencies = view_of(inverse_frequencies, "inverse_frequencies");
   }
+  run(self.device(),
+      [&](Stream stream) { self.fused_append(pool, views[0], views[1], views[2], steps, stream); });
+}
+
+void gather(Attention& self, nb::handle cache, nb::handle scale, nb::handle block_table,
+            nb::handle starts, nb::handle kv_indptr, nb::handle latent, nb::handle rope) {
+  const CacheView pool = cache_view(cache, scale);
+  const std::array views{view_of(block_table, "block_table"), view_of(starts, "starts"),
+                         view_of(kv_indptr, "kv_indptr"), view_of(latent, "latent"),
+                         view_of(rope, "rope")};
   run(self.device(), [&](Stream stream) {
-    self.fused_append(views[0], views[1], views[2], views[3], steps, stream);
+    self.gather(pool, views[0], views[1], views[2], views[3], views[4], stream);
   });
 }
 
-void gather(Attention& self, nb::handle cache, nb::handle block_table, nb::handle starts,
-            nb::handle kv_indptr, nb::handle latent, nb::handle rope) {
-  const std::array views{view_of(cache, "cache"),   view_of(block_table, "block_table"),
-                         view_of(starts, "starts"), view_of(kv_indptr, "kv_indptr"),
-                         view_of(latent, "latent"), view_of(rope, "rope")};
-  run(self.device(), [&](Stream stream) {
-    self.gather(views[0], views[1], views[2], views[3], views[4], views[5], stream);
-  });
+void keep_accepted(Attention& self, nb::handle cache, nb::handle block_table, nb::handle starts,
+                   nb::handle accepted) {
+  const std::array views{view_of(cache, "cache"), view_of(block_table, "block_table"),
+                         view_of(starts, "starts"), view_of(accepted, "accepted")};
+  run(self.device(),
+      [&](Stream stream) { self.keep_accepted(views[0], views[1], views[2], views[3], stream); });
 }
 
 void plan(Attention& self, nb::handle q_indptr, nb::handle kv_lens, nb::handle block_table,
-          nb::handle max_q_len, bool causal) {
+          nb::handle max_q_len, bool causal, nb::handle tree_mask) {
   const std::array views{view_of(q_indptr, "q_indptr"), view_of(kv_lens, "kv_lens"),
                          view_of(block_table, "block_table")};
-  const PlanOptions options{integer_from(max_q_len, "max_q_len"), causal};
+  const PlanOptions options{integer_from(max_q_len, "max_q_len"), causal,
+                            optional_view(tree_mask, "tree_mask")};
   run(self.device(),
       [&](Stream stream) { self.plan(views[0], views[1], views[2], options, stream); });
 }
 
 void decode(Attention& self, nb::handle q_latent, nb::handle q_rope, nb::handle cache,
-            nb::handle out, nb::handle lse) {
+            nb::handle scale, nb::handle out, nb::handle lse) {
+  const std::array views{view_of(q_latent, "q_latent"), view_of(q_rope, "q_rope")};
+  const CacheView pool = cache_view(cache, scale);
+  const Output output{view_of(out, "out"), view_of(lse, "lse")};
+  run(self.device(), [&](Stream stream) { self.decode(views[0], views[1], pool, output, stream); });
+}
+
+void sparse(Attention& self, nb::handle q_latent, nb::handle q_rope, nb::handle cache,
+            nb::handle scale, nb::handle indices, nb::handle out, nb::handle lse) {
   const std::array views{view_of(q_latent, "q_latent"), view_of(q_rope, "q_rope"),
-                         view_of(cache, "cache")};
+                         view_of(indices, "indices")};
+  const CacheView pool = cache_view(cache, scale);
   const Output output{view_of(out, "out"), view_of(lse, "lse")};
   run(self.device(),
-      [&](Stream stream) { self.decode(views[0], views[1], views[2], output, stream); });
+      [&](Stream stream) { self.sparse(views[0], views[1], pool, views[2], output, stream); });
 }
 
 void prefill(Attention& self, nb::handle q, nb::handle k_nope, nb::handle k_rope, nb::handle v,
@@ -152,12 +178,15 @@ void bind_attention(nb::module_& module) {
       .def("self_check", self_check)
       .def("explain", &Attention::explain)
       .def_prop_ro("decode_kernel", &Attention::decode_kernel)
+      .def_prop_ro("sparse_kernel", &Attention::sparse_kernel)
       .def_prop_ro("prefill_kernel", &Attention::prefill_kernel);
   define_method(type, "append", append);
   define_method(type, "fused_append", fused_append);
   define_method(type, "gather", gather);
+  define_method(type, "keep_accepted", keep_accepted);
   define_method(type, "plan", plan);
   define_method(type, "decode", decode);
+  define_method(type, "sparse", sparse);
   define_method(type, "prefill", prefill);
 }
 

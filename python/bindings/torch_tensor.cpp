@@ -4,6 +4,7 @@
 
 #include <algorithm>
 #include <optional>
+#include <string_view>
 
 #include "convert.hpp"
 #include "core/message.hpp"
@@ -13,6 +14,9 @@ namespace {
 
 using detail::fail;
 using DlTensor = nb::dlpack::dltensor;
+
+// The one argument that may be float8, which the library sees as bytes.
+constexpr std::string_view kCacheName = "cache";
 
 // DLPack's DLPackExchangeAPI, major version 1. nanobind does not declare it.
 struct ExchangeApi {
@@ -54,7 +58,8 @@ const Torch& torch() {
   return found;
 }
 
-std::optional<DType> dtype_of(nb::dlpack::dtype dtype) {
+std::optional<DType> dtype_of(nb::dlpack::dtype dtype, bool is_cache) {
+  constexpr nb::dlpack::dtype kFloat8E4m3fn{10, 8, 1};
   constexpr nb::dlpack::dtype kBfloat16{std::uint8_t(nb::dlpack::dtype_code::Bfloat), 16, 1};
   constexpr nb::dlpack::dtype kFloat16{std::uint8_t(nb::dlpack::dtype_code::Float), 16, 1};
   if (dtype == kBfloat16) return DType::bfloat16;
@@ -62,15 +67,18 @@ std::optional<DType> dtype_of(nb::dlpack::dtype dtype) {
   if (dtype == nb::dtype<float>()) return DType::float32;
   if (dtype == nb::dtype<std::int32_t>()) return DType::int32;
   if (dtype == nb::dtype<std::int64_t>()) return DType::int64;
-  if (dtype == nb::dtype<std::uint8_t>()) return DType::uint8;
+  if (dtype == nb::dtype<std::uint8_t>() || (is_cache && dtype == kFloat8E4m3fn))
+    return DType::uint8;
   return std::nullopt;
 }
 
 TensorView view_of(const DlTensor& source, nb::handle tensor, const char* name) {
-  const std::optional<DType> dtype = dtype_of(source.dtype);
+  const bool is_cache = name == kCacheName;
+  const std::optional<DType> dtype = dtype_of(source.dtype, is_cache);
   if (!dtype) {
     fail(name, " has dtype ", nb::str(nb::getattr(tensor, "dtype")).c_str(),
-         "; values must be bfloat16, float16 or float32, and indices int32");
+         is_cache ? "; it must be the config's dtype, or uint8 or float8_e4m3fn in the FP8 formats"
+                  : "; values must be bfloat16, float16 or float32, and indices int32");
   }
   Device device;
   if (source.device.device_type == nb::device::cuda::value) {

@@ -1,7 +1,8 @@
 """Attention over a paged latent cache.
 
 Shapes use T query tokens, S keys, H heads and B requests. Calls run on PyTorch's current stream,
-and autograd does not see them.
+and autograd does not see them. `scale` belongs to the "fp8" cache format alone: one float32 on the
+device, which a stored value is multiplied by.
 """
 
 import warnings
@@ -49,7 +50,7 @@ class Attention:
             workspace = torch.empty(size, dtype=torch.uint8, device=self._device)
         self._workspace = workspace
         self._native = _core.Attention(config, self._device, settings, workspace)
-        self._planned: tuple[Tensor, ...] = ()
+        self._planned: tuple[Tensor | None, ...] = ()
         self._handle = new_handle(self)
 
     @property
@@ -70,16 +71,26 @@ class Attention:
         return self._native.decode_kernel
 
     @property
+    def sparse_kernel(self) -> str:
+        """The decode kernel that serves `sparse`."""
+        return self._native.sparse_kernel
+
+    @property
     def prefill_kernel(self) -> str | None:
         """None if no kernel serves this config's prefill sizes."""
         return self._native.prefill_kernel or None
 
     def new_cache(self, pages: int) -> Tensor:
-        """A zeroed [pages, page_size, latent_dim + rope_dim]. The caller's own works as well."""
+        """A zeroed [pages, page_size, latent_dim + rope_dim]. The caller's own works as well.
+
+        In the FP8 formats it is uint8 [pages, page_size, config.cache_row_bytes], and the caller's
+        may also be float8_e4m3fn.
+        """
         config = self._config
         _core.require_pages(pages, config)
-        shape = (pages, config.page_size, config.latent_dim + config.rope_dim)
-        return torch.zeros(shape, dtype=config.dtype, device=self._device)
+        dtype = config.dtype if config.cache_format == "native" else torch.uint8
+        shape = (pages, config.page_size, config.cache_row_bytes // dtype.itemsize)
+        return torch.zeros(shape, dtype=dtype, device=self._device)
 
     def append(
         self,
@@ -93,9 +104,7 @@ class Attention:
 
         A slot is page * page_size + offset, int32 or int64. Negative ones are skipped.
         """
-        if scale is not None:
-            raise _core.Error(_NO_SCALE)
-        self._calls().append(cache, latent, rope, slots)
+        self._calls().append(cache, scale, latent, rope, slots)
 
     def fused_append(
         self,
@@ -103,6 +112,7 @@ class Attention:
         latent: Tensor,
         rope: Tensor,
         slots: Tensor,
+        scale: Tensor | None = None,
         *,
         q_rope: Tensor,
         positions: Tensor,
@@ -119,6 +129,7 @@ class Attention:
         """
         self._calls().fused_append(
             cache,
+            scale,
             latent,
             rope,
             slots,
@@ -139,14 +150,26 @@ class Attention:
         kv_indptr: Tensor,
         latent: Tensor,
         rope: Tensor,
+        scale: Tensor | None = None,
     ) -> tuple[Tensor, Tensor]:
         """Copy cached keys into `latent` [S, latent_dim] and `rope` [S, rope_dim].
 
         Request b's keys from `starts[b]` on fill rows `kv_indptr[b]` to `kv_indptr[b + 1]`. Other
         rows are zeroed.
         """
-        self._calls().gather(cache, block_table, starts, kv_indptr, latent, rope)
+        self._calls().gather(cache, scale, block_table, starts, kv_indptr, latent, rope)
         return latent, rope
+
+    def keep_accepted(
+        self, cache: Tensor, block_table: Tensor, starts: Tensor, accepted: Tensor
+    ) -> None:
+        """Keep the accepted path of each request's tree, and drop the rest.
+
+        Request b's keys from `starts[b]` (int32) on are its draft tokens. Those whose bits are set
+        in `accepted[b]` (int64) move to the front, in order, so its new length is `starts[b]` plus
+        their number.
+        """
+        self._calls().keep_accepted(cache, block_table, starts, accepted)
 
     def plan(
         self,
@@ -155,13 +178,17 @@ class Attention:
         block_table: Tensor,
         max_q_len: int = 1,
         causal: bool = True,
+        *,
+        tree_mask: Tensor | None = None,
     ) -> None:
         """Plan a step for all layers from int32 [B + 1], [B] and [B, W] on the device.
 
         Lengths include the new tokens. `max_q_len` is a hint: a wrong one costs speed only.
+        `tree_mask`, int64 [T], narrows the causal mask: a token sees its request's j-th new token
+        only if bit j of its word is set. A request of more than 64 new tokens is a plain chain.
         """
-        self._native.plan(q_indptr, kv_lens, block_table, max_q_len, bool(causal))
-        self._planned = (q_indptr, kv_lens, block_table)
+        self._native.plan(q_indptr, kv_lens, block_table, max_q_len, bool(causal), tree_mask)
+        self._planned = (q_indptr, kv_lens, block_table, tree_mask)
 
     def decode(
         self,
@@ -173,11 +200,28 @@ class Attention:
         lse: Tensor | None = None,
     ) -> tuple[Tensor, Tensor]:
         """The absorbed form: [T, H, latent_dim], [T, H, rope_dim] -> [T, H, latent_dim], [T, H]."""
-        if scale is not None:
-            raise _core.Error(_NO_SCALE)
         if out is None or lse is None:
             out, lse = self._outputs(q_latent, "q_latent", self._config.latent_dim, out, lse)
-        self._calls().decode(q_latent, q_rope, cache, out, lse)
+        self._calls().decode(q_latent, q_rope, cache, scale, out, lse)
+        return out, lse
+
+    def sparse(
+        self,
+        q_latent: Tensor,
+        q_rope: Tensor,
+        cache: Tensor,
+        indices: Tensor,
+        scale: Tensor | None = None,
+        out: Tensor | None = None,
+        lse: Tensor | None = None,
+    ) -> tuple[Tensor, Tensor]:
+        """As `decode`, but each token attends to the slots in its row of int32 [T, top_k].
+
+        Negative slots are skipped. It needs no plan, and leaves the current one alone.
+        """
+        if out is None or lse is None:
+            out, lse = self._outputs(q_latent, "q_latent", self._config.latent_dim, out, lse)
+        self._calls().sparse(q_latent, q_rope, cache, scale, indices, out, lse)
         return out, lse
 
     def prefill(
@@ -237,9 +281,6 @@ class Attention:
         if lse is None:
             lse = torch.empty(tokens, config.heads, dtype=torch.float32, device=self._device)
         return out, lse
-
-
-_NO_SCALE = "scale was given, but cache_format is 'native'; it must be None"
 
 
 def _leading_size(tensor: Tensor, name: str) -> int:

@@ -46,11 +46,16 @@ class Attention:
     @property
     def decode_kernel(self) -> str: ...
     @property
+    def sparse_kernel(self) -> str: ...
+    @property
     def prefill_kernel(self) -> str: ...
-    def append(self, cache: Tensor, latent: Tensor, rope: Tensor, slots: Tensor, /) -> None: ...
+    def append(
+        self, cache: Tensor, scale: Tensor | None, latent: Tensor, rope: Tensor, slots: Tensor, /
+    ) -> None: ...
     def fused_append(
         self,
         cache: Tensor,
+        scale: Tensor | None,
         latent: Tensor,
         rope: Tensor,
         slots: Tensor,
@@ -66,12 +71,16 @@ class Attention:
     def gather(
         self,
         cache: Tensor,
+        scale: Tensor | None,
         block_table: Tensor,
         starts: Tensor,
         kv_indptr: Tensor,
         latent: Tensor,
         rope: Tensor,
         /,
+    ) -> None: ...
+    def keep_accepted(
+        self, cache: Tensor, block_table: Tensor, starts: Tensor, accepted: Tensor, /
     ) -> None: ...
     def plan(
         self,
@@ -80,10 +89,29 @@ class Attention:
         block_table: Tensor,
         max_q_len: int,
         causal: bool,
+        tree_mask: Tensor | None,
         /,
     ) -> None: ...
     def decode(
-        self, q_latent: Tensor, q_rope: Tensor, cache: Tensor, out: Tensor, lse: Tensor, /
+        self,
+        q_latent: Tensor,
+        q_rope: Tensor,
+        cache: Tensor,
+        scale: Tensor | None,
+        out: Tensor,
+        lse: Tensor,
+        /,
+    ) -> None: ...
+    def sparse(
+        self,
+        q_latent: Tensor,
+        q_rope: Tensor,
+        cache: Tensor,
+        scale: Tensor | None,
+        indices: Tensor,
+        out: Tensor,
+        lse: Tensor,
+        /,
     ) -> None: ...
     def prefill(
         self,

@@ -19,17 +19,25 @@ _handles = itertools.count()
 
 # The arguments of _core.Attention's methods. `!` marks those that a call writes.
 _ATTENTION_CALLS = {
-    "append": "Tensor(a!) cache, Tensor latent, Tensor rope, Tensor slots",
+    "append": "Tensor(a!) cache, Tensor? scale, Tensor latent, Tensor rope, Tensor slots",
     "fused_append": (
-        "Tensor(a!) cache, Tensor(b!) latent, Tensor(c!) rope, Tensor slots, Tensor(d!) q_rope, "
-        "Tensor positions, Tensor norm_weight, Tensor? inverse_frequencies, float norm_epsilon, "
-        "float rotary_scale, str rotary_style"
+        "Tensor(a!) cache, Tensor? scale, Tensor(b!) latent, Tensor(c!) rope, Tensor slots, "
+        "Tensor(d!) q_rope, Tensor positions, Tensor norm_weight, Tensor? inverse_frequencies, "
+        "float norm_epsilon, float rotary_scale, str rotary_style"
     ),
     "gather": (
-        "Tensor cache, Tensor block_table, Tensor starts, Tensor kv_indptr, Tensor(a!) latent, "
-        "Tensor(b!) rope"
+        "Tensor cache, Tensor? scale, Tensor block_table, Tensor starts, Tensor kv_indptr, "
+        "Tensor(a!) latent, Tensor(b!) rope"
     ),
-    "decode": "Tensor q_latent, Tensor q_rope, Tensor cache, Tensor(a!) out, Tensor(b!) lse",
+    "keep_accepted": "Tensor(a!) cache, Tensor block_table, Tensor starts, Tensor accepted",
+    "decode": (
+        "Tensor q_latent, Tensor q_rope, Tensor cache, Tensor? scale, Tensor(a!) out, "
+        "Tensor(b!) lse"
+    ),
+    "sparse": (
+        "Tensor q_latent, Tensor q_rope, Tensor cache, Tensor? scale, Tensor indices, "
+        "Tensor(a!) out, Tensor(b!) lse"
+    ),
     "prefill": (
         "Tensor q, Tensor k_nope, Tensor k_rope, Tensor v, Tensor q_indptr, Tensor kv_indptr, "
         "Tensor(a!) out, Tensor(b!) lse, bool causal"

@@ -51,21 +51,22 @@ void require_dense(const char* name, const TensorView& view) {
   }
 }
 
-void require_aligned_rows(const char* name, const TensorView& view) {
+void require_aligned_rows(const char* name, const TensorView& view,
+                          std::int64_t alignment = kGpuAlignment) {
   const std::int64_t bytes = element_bytes(view.dtype);
-  if (const std::int64_t offset = misalignment(view.data, kGpuAlignment); offset != 0) {
-    fail(name, " starts ", offset, " bytes past a multiple of 16; on a GPU, rows must be aligned",
-         " to 16 bytes");
+  if (const std::int64_t offset = misalignment(view.data, alignment); offset != 0) {
+    fail(name, " starts ", offset, " bytes past a multiple of ", alignment,
+         "; on a GPU, rows must be aligned to ", alignment, " bytes");
   }
   for (int axis = 0; axis + 1 < view.rank; ++axis) {
-    if (view.strides[axis] * bytes % kGpuAlignment != 0) {
-      fail(name, " has strides ", strides_of(view), "; on a GPU, rows must be aligned to 16 bytes",
-           " (", kGpuAlignment / bytes, " elements)");
+    if (view.strides[axis] * bytes % alignment != 0) {
+      fail(name, " has strides ", strides_of(view), "; on a GPU, rows must be aligned to ",
+           alignment, " bytes (", alignment / bytes, " elements)");
     }
   }
-  if (view.shape[view.rank - 1] * bytes % kGpuAlignment != 0) {
+  if (view.shape[view.rank - 1] * bytes % alignment != 0) {
     fail(name, " has rows of ", view.shape[view.rank - 1], " values; on a GPU that must be a",
-         " multiple of ", kGpuAlignment / bytes);
+         " multiple of ", alignment / bytes);
   }
 }
 
@@ -87,6 +88,11 @@ void require_no_overlap(const char* name, const TensorView& view) {
 }
 
 }  // namespace
+
+CacheRow cache_row(const Config& config) {
+  if (config.cache_format != CacheFormat::native) return {DType::uint8, cache_row_bytes(config)};
+  return {config.dtype, config.latent_dim + config.rope_dim};
+}
 
 TensorView Arguments::strided(const char* name, const TensorView& view, DType dtype,
                               const Shape& shape) const {
@@ -158,6 +164,46 @@ TensorView Arguments::bytes(const char* name, const TensorView& view, std::int64
     fail(name, " has ", sane.shape[0], " bytes; this config needs ", needed);
   }
   return sane;
+}
+
+TensorView Arguments::cache(const TensorView& view, const Config& config, bool written) const {
+  const CacheRow row = cache_row(config);
+  const bool native = config.cache_format == CacheFormat::native;
+  if (native && view.dtype == DType::uint8) {
+    fail("cache has one-byte elements, but cache_format is 'native'; it must be ",
+         name_of(row.dtype));
+  }
+  if (!native && view.dtype != DType::uint8) {
+    fail("cache has dtype ", name_of(view.dtype), ", but cache_format is '",
+         name_of(config.cache_format), "'; it must be uint8 or float8_e4m3fn");
+  }
+  const char* spelling =
+      native ? "[pages, page_size, latent_dim + rope_dim]" : "[pages, page_size, cache_row_bytes]";
+  const TensorView sane =
+      plain("cache", view, row.dtype, {spelling, {kAnySize, config.page_size, row.size}});
+  if (device_.type == DeviceType::cuda) {
+    // With two scales, a dense fp8_block row is an odd multiple of 8 bytes.
+    const bool odd = config.cache_format == CacheFormat::fp8_block && row.size % kGpuAlignment != 0;
+    require_aligned_rows("cache", sane, odd ? kGpuAlignment / 2 : kGpuAlignment);
+  }
+  if (written) require_no_overlap("cache", sane);
+  require_at_most("cache", sane.shape[0], "pages", "the limit", kMaxInt32 / config.page_size);
+  return sane;
+}
+
+const float* Arguments::scale(const std::optional<TensorView>& view, CacheFormat format) const {
+  if (format != CacheFormat::fp8) {
+    if (view)
+      fail("scale was given, but cache_format is '", name_of(format), "'; only 'fp8' takes one");
+    return nullptr;
+  }
+  if (!view) fail("scale is missing; cache_format 'fp8' needs a float32 tensor of one element");
+  TensorView one = *view;
+  if (one.rank >= 0 && one.rank <= TensorView::kMaxRank &&
+      std::ranges::count(shape_of(one), 1) == one.rank) {
+    one = dense_view(one.data, one.dtype, one.device, {1});
+  }
+  return static_cast<const float*>(plain("scale", one, DType::float32, {"one element", {1}}).data);
 }
 
 Output Arguments::result(const Output& given, const Shape& shape) const {

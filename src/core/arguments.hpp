@@ -18,6 +18,14 @@ struct Shape {
   std::initializer_list<std::int64_t> sizes;
 };
 
+// A cache's last axis.
+struct CacheRow {
+  DType dtype;
+  std::int64_t size;
+};
+
+CacheRow cache_row(const Config& config);
+
 // Each check returns the view that kernels get. A caller's stride for an axis of one element, or
 // for a tensor of none, may be anything, so it is replaced by one that is aligned.
 class Arguments {
@@ -36,6 +44,11 @@ class Arguments {
   TensorView lse(const char* name, const TensorView& view, const TensorView& out) const;
   // At least `needed` dense uint8.
   TensorView bytes(const char* name, const TensorView& view, std::int64_t needed) const;
+
+  // [pages, page_size, row] in the config's format.
+  [[nodiscard]] TensorView cache(const TensorView& view, const Config& config, bool written) const;
+  // The address of `format`'s scale; null if it has none.
+  [[nodiscard]] const float* scale(const std::optional<TensorView>& view, CacheFormat format) const;
 
   // `out` and `lse` of a call that writes `shape`.
   [[nodiscard]] Output result(const Output& given, const Shape& shape) const;

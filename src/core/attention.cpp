@@ -15,6 +15,8 @@ using namespace detail;
 
 namespace {
 
+constexpr std::int64_t kMaxTopK = 1 << 30;  // Padded to whole tiles, it stays within 32 bits.
+
 std::string describe(const Fault& fault, const Config& config) {
   switch (fault.kind) {
     case FaultKind::q_indptr:
@@ -32,7 +34,7 @@ std::string describe(const Fault& fault, const Config& config) {
                      " in block_table, which is outside the cache");
     case FaultKind::slot:
       return message("token ", fault.index, " has slot ", fault.value,
-                     " in slots, which is outside the cache");
+                     " in slots or indices, which is outside the cache");
     case FaultKind::stale_plan:
       return "a captured decode met a plan that was made for another kernel; capture plan and"
              " decode together, or plan with the same max_q_len and number of requests";
@@ -79,10 +81,11 @@ class Attention::State {
     fault = regions.fault;
     decode_kernels.resize(registry.decode.size());
     for (const std::size_t index : dispatcher.reachable(Operation::decode)) {
-      decode_kernels[index] =
-          registry.decode[index].create({config, dispatcher.device(), regions.decode, fault});
+      decode_kernels[index] = registry.decode[index].create(
+          {config, dispatcher.device(), regions.decode, fault, regions.sparse});
     }
     decode_index = *dispatcher.choose(Operation::decode, shape);
+    sparse_index = decode_index;
     prefill_index = dispatcher.choose(Operation::prefill, shape);
     if (prefill_index) {
       prefill_kernel = registry.prefill[*prefill_index].create(
@@ -91,12 +94,11 @@ class Attention::State {
   }
 
   [[nodiscard]] TensorView cache(const TensorView& view, bool written) const {
-    const Shape wanted{"[pages, page_size, latent_dim + rope_dim]",
-                       {kAnySize, config.page_size, config.latent_dim + config.rope_dim}};
-    const TensorView checked =
-        written ? arguments.output("cache", view, wanted) : arguments.input("cache", view, wanted);
-    require_at_most("cache", checked.shape[0] * config.page_size, "slots", "the limit", kMaxInt32);
-    return checked;
+    return arguments.cache(view, config, written);
+  }
+
+  [[nodiscard]] const float* scale(const CacheView& pool) const {
+    return arguments.scale(pool.scale, config.cache_format);
   }
 
   // The latent and rotary rows of some tokens.
@@ -111,10 +113,11 @@ class Attention::State {
     return {first, second};
   }
 
-  [[nodiscard]] AppendArgs append_args(const TensorView& pool, const TensorView& latent,
+  [[nodiscard]] AppendArgs append_args(const CacheView& pool, const TensorView& latent,
                                        const TensorView& rope, const TensorView& slots,
                                        bool in_place) const {
-    AppendArgs args{.cache = cache(pool, true)};
+    AppendArgs args{
+        .cache = cache(pool.rows, true), .format = config.cache_format, .scale = scale(pool)};
     std::tie(args.latent, args.rope) = rows(latent, rope, in_place);
     require_at_most("latent", args.latent.shape[0], "tokens", "the limit", Fault::kMaxIndex);
     args.slots = arguments.indices("slots", slots, args.latent.shape[0]);
@@ -137,6 +140,23 @@ class Attention::State {
     return checked;
   }
 
+  [[nodiscard]] DecodeArgs decode_args(const TensorView& q_latent, const TensorView& q_rope,
+                                       const CacheView& pool, const Output& output) const {
+    DecodeArgs args{.q_latent =
+                        queries("q_latent", q_latent, "[T, heads, latent_dim]", config.latent_dim)};
+    const std::int64_t tokens = args.q_latent.shape[0];
+    args.q_rope = arguments.input(
+        "q_rope", q_rope, {"[T, heads, rope_dim]", {tokens, config.heads, config.rope_dim}});
+    args.cache = cache(pool.rows, false);
+    args.scale = scale(pool);
+    const Output result = arguments.result(
+        output, {"[T, heads, latent_dim]", {tokens, config.heads, config.latent_dim}});
+    args.out = result.out;
+    args.lse = result.lse;
+    require_distinct("out", args.out, "q_latent", args.q_latent);
+    return args;
+  }
+
   const Registry& registry;
   Dispatcher dispatcher;
   const Config config;
@@ -154,6 +174,7 @@ class Attention::State {
   std::vector<std::unique_ptr<DecodeKernel>> decode_kernels;  // By place in the registry.
   std::unique_ptr<PrefillKernel> prefill_kernel;
   std::size_t decode_index = 0;
+  std::size_t sparse_index = 0;  // A tile never holds more than one token's heads.
   std::optional<std::size_t> prefill_index;
   std::optional<Batch> batch;
   BatchShape shape;
@@ -183,13 +204,13 @@ Tensor Attention::new_cache(std::int64_t pages) const {
   const auto bytes = static_cast<std::size_t>(pages * config.page_size * cache_row_bytes(config));
   std::shared_ptr<void> memory = allocate(state.ops, bytes);
   state.ops.zero(memory.get(), bytes);
+  const CacheRow row = cache_row(config);
   const TensorView view =
-      dense_view(memory.get(), config.dtype, state.device,
-                 {pages, config.page_size, config.latent_dim + config.rope_dim});
+      dense_view(memory.get(), row.dtype, state.device, {pages, config.page_size, row.size});
   return {view, std::move(memory)};
 }
 
-void Attention::append(const TensorView& cache, const TensorView& latent, const TensorView& rope,
+void Attention::append(const CacheView& cache, const TensorView& latent, const TensorView& rope,
                        const TensorView& slots, Stream stream) {
   const State& state = *state_;
   const AppendArgs args = state.append_args(cache, latent, rope, slots, false);
@@ -197,7 +218,7 @@ void Attention::append(const TensorView& cache, const TensorView& latent, const 
   state.ops.append(args, state.fault, stream);
 }
 
-void Attention::fused_append(const TensorView& cache, const TensorView& latent,
+void Attention::fused_append(const CacheView& cache, const TensorView& latent,
                              const TensorView& rope, const TensorView& slots,
                              const NormAndRotary& steps, Stream stream) {
   const State& state = *state_;
@@ -229,12 +250,14 @@ void Attention::fused_append(const TensorView& cache, const TensorView& latent,
   state.ops.fused_append(args, state.fault, stream);
 }
 
-void Attention::gather(const TensorView& cache, const TensorView& block_table,
+void Attention::gather(const CacheView& cache, const TensorView& block_table,
                        const TensorView& starts, const TensorView& kv_indptr,
                        const TensorView& latent, const TensorView& rope, Stream stream) {
   const State& state = *state_;
-  GatherArgs args{.cache = state.cache(cache, false),
-                  .kv_indptr = state.indptr("kv_indptr", kv_indptr)};
+  GatherArgs args{.cache = state.cache(cache.rows, false),
+                  .kv_indptr = state.indptr("kv_indptr", kv_indptr),
+                  .format = state.config.cache_format,
+                  .scale = state.scale(cache)};
   const std::int64_t requests = args.kv_indptr.shape[0] - 1;
   args.block_table = state.arguments.plain("block_table", block_table, DType::int32,
                                            {"[B, W]", {requests, kAnySize}});
@@ -242,6 +265,22 @@ void Attention::gather(const TensorView& cache, const TensorView& block_table,
   std::tie(args.latent, args.rope) = state.rows(latent, rope, true);
   const CurrentDevice current(state.ops, state.device);
   state.ops.gather(args, state.fault, stream);
+}
+
+void Attention::keep_accepted(const TensorView& cache, const TensorView& block_table,
+                              const TensorView& starts, const TensorView& accepted, Stream stream) {
+  const State& state = *state_;
+  const Arguments& arguments = state.arguments;
+  KeepAcceptedArgs args{
+      .cache = state.cache(cache, true),
+      .starts = arguments.plain("starts", starts, DType::int32, {"[B]", {kAnySize}})};
+  const std::int64_t requests = args.starts.shape[0];
+  require_at_most("starts", requests, "requests", "max_batch", state.config.max_batch);
+  args.block_table =
+      arguments.plain("block_table", block_table, DType::int32, {"[B, W]", {requests, kAnySize}});
+  args.accepted = arguments.plain("accepted", accepted, DType::int64, {"[B]", {requests}});
+  const CurrentDevice current(state.ops, state.device);
+  state.ops.keep_accepted(args, state.fault, stream);
 }
 
 void Attention::plan(const TensorView& q_indptr, const TensorView& kv_lens,
@@ -253,6 +292,12 @@ void Attention::plan(const TensorView& q_indptr, const TensorView& kv_lens,
   batch.block_table = state.arguments.plain("block_table", block_table, DType::int32,
                                             {"[B, W]", {requests, kAnySize}});
   if (options.max_q_len < 0) fail("max_q_len is ", options.max_q_len, "; it must be zero or more");
+  if (options.tree_mask) {
+    if (!options.causal)
+      fail("tree_mask was given, but causal is false; a tree narrows the causal mask");
+    batch.tree_mask =
+        state.arguments.plain("tree_mask", *options.tree_mask, DType::int64, {"[T]", {kAnySize}});
+  }
   if (state.decode_kernels.empty()) state.dispatcher.require_runnable();
 
   const CurrentDevice current(state.ops, state.device);
@@ -263,24 +308,30 @@ void Attention::plan(const TensorView& q_indptr, const TensorView& kv_lens,
   state.batch = batch;
 }
 
-void Attention::decode(const TensorView& q_latent, const TensorView& q_rope,
-                       const TensorView& cache, const Output& output, Stream stream) {
+void Attention::decode(const TensorView& q_latent, const TensorView& q_rope, const CacheView& cache,
+                       const Output& output, Stream stream) {
   const State& state = *state_;
-  const Config& config = state.config;
   if (!state.batch) fail("decode has no plan; call plan first");
-  DecodeArgs args{
-      .q_latent = state.queries("q_latent", q_latent, "[T, heads, latent_dim]", config.latent_dim)};
-  const std::int64_t tokens = args.q_latent.shape[0];
-  args.q_rope = state.arguments.input(
-      "q_rope", q_rope, {"[T, heads, rope_dim]", {tokens, config.heads, config.rope_dim}});
-  args.cache = state.cache(cache, false);
-  const Output result = state.arguments.result(
-      output, {"[T, heads, latent_dim]", {tokens, config.heads, config.latent_dim}});
-  args.out = result.out;
-  args.lse = result.lse;
-  require_distinct("out", args.out, "q_latent", args.q_latent);
+  const DecodeArgs args = state.decode_args(q_latent, q_rope, cache, output);
+  const TensorView& tree_mask = state.batch->tree_mask;
+  if (tree_mask.rank != 0 && tree_mask.shape[0] < args.q_latent.shape[0]) {
+    fail("q_latent has ", args.q_latent.shape[0], " tokens, but the plan's tree_mask has ",
+         tree_mask.shape[0], "; it must have a word for each");
+  }
   const CurrentDevice current(state.ops, state.device);
   state.decode_kernels[state.decode_index]->decode(*state.batch, args, stream);
+}
+
+void Attention::sparse(const TensorView& q_latent, const TensorView& q_rope, const CacheView& cache,
+                       const TensorView& indices, const Output& output, Stream stream) {
+  const State& state = *state_;
+  SparseArgs args{.decode = state.decode_args(q_latent, q_rope, cache, output)};
+  args.indices = state.arguments.plain("indices", indices, DType::int32,
+                                       {"[T, top_k]", {args.decode.q_latent.shape[0], kAnySize}});
+  require_at_most("indices", args.indices.shape[1], "slots for a token", "the limit", kMaxTopK);
+  if (state.decode_kernels.empty()) state.dispatcher.require_runnable();
+  const CurrentDevice current(state.ops, state.device);
+  state.decode_kernels[state.sparse_index]->sparse(args, stream);
 }
 
 void Attention::prefill(const TensorView& q, const TensorView& k_nope, const TensorView& k_rope,
@@ -338,6 +389,10 @@ std::vector<KernelCheck> Attention::self_check() {
 
 std::string_view Attention::decode_kernel() const {
   return state_->registry.decode[state_->decode_index].name;
+}
+
+std::string_view Attention::sparse_kernel() const {
+  return state_->registry.decode[state_->sparse_index].name;
 }
 
 std::string_view Attention::prefill_kernel() const {

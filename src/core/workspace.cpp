@@ -11,13 +11,14 @@ namespace {
 
 constexpr std::size_t kAlignment = 256;
 
-template <class Entry>
-std::size_t largest_scratch(const std::vector<Entry>& entries, const Config& config,
-                            const DeviceInfo& device) {
+template <class Entry, class Size>
+std::size_t largest_scratch(const std::vector<Entry>& entries, Size Entry::*size,
+                            const Config& config, const DeviceInfo& device) {
   std::size_t bytes = 0;
   for (const Entry& entry : entries) {
-    if (!entry.refusal(config, device))
-      bytes = std::max(bytes, entry.scratch_bytes(config, device));
+    if (entry.*size != nullptr && !entry.refusal(config, device)) {
+      bytes = std::max(bytes, (entry.*size)(config, device));
+    }
   }
   return (bytes + kAlignment - 1) / kAlignment * kAlignment;
 }
@@ -26,19 +27,23 @@ std::size_t largest_scratch(const std::vector<Entry>& entries, const Config& con
 
 WorkspaceLayout::WorkspaceLayout(const Registry& registry, const Config& config,
                                  const DeviceInfo& device)
-    : decode_bytes_(largest_scratch(registry.decode, config, device)),
-      prefill_bytes_(largest_scratch(registry.prefill, config, device)) {}
+    : decode_bytes_(largest_scratch(registry.decode, &DecodeEntry::scratch_bytes, config, device)),
+      prefill_bytes_(
+          largest_scratch(registry.prefill, &PrefillEntry::scratch_bytes, config, device)),
+      sparse_bytes_(
+          largest_scratch(registry.decode, &DecodeEntry::sparse_scratch_bytes, config, device)) {}
 
 std::size_t WorkspaceLayout::bytes() const {
   // One unit to align the start, and one for the fault word.
-  return 2 * kAlignment + decode_bytes_ + prefill_bytes_;
+  return 2 * kAlignment + decode_bytes_ + prefill_bytes_ + sparse_bytes_;
 }
 
 Regions WorkspaceLayout::divide(void* memory) const {
   std::size_t space = bytes();
   void* start = std::align(kAlignment, bytes() - kAlignment, memory, space);
   std::byte* decode = static_cast<std::byte*>(start) + kAlignment;
-  return {static_cast<FaultWord*>(start), decode, decode + decode_bytes_};
+  std::byte* prefill = decode + decode_bytes_;
+  return {static_cast<FaultWord*>(start), decode, prefill, prefill + prefill_bytes_};
 }
 
 }  // namespace detail

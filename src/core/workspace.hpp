@@ -1,4 +1,4 @@
-// The workspace holds the fault word, the decode kernels' region and the prefill kernel's.
+// The workspace holds the fault word, and a region each for decode, prefill and sparse attention.
 #pragma once
 
 #include <cstddef>
@@ -11,6 +11,7 @@ struct Regions {
   FaultWord* fault = nullptr;
   std::byte* decode = nullptr;
   std::byte* prefill = nullptr;
+  std::byte* sparse = nullptr;
 };
 
 // Sized for every kernel that can run, so that it does not depend on what dispatch prefers.
@@ -25,6 +26,7 @@ class WorkspaceLayout {
  private:
   std::size_t decode_bytes_;
   std::size_t prefill_bytes_;
+  std::size_t sparse_bytes_;
 };
 
 }  // namespace latentia::detail

@@ -36,10 +36,6 @@ Dispatcher::Dispatcher(const Registry& registry, const Config& config, Device de
                        const Dispatch& dispatch)
     : registry_(registry), config_(config), device_(registry.info(device)) {
   validate(config);
-  if (config.cache_format != CacheFormat::native) {
-    fail("cache_format is '", name_of(config.cache_format),
-         "', which no kernel of this release reads; it must be 'native'");
-  }
   const auto enlist = [this](Operation operation, const auto& entries) {
     for (const auto& entry : entries) {
       const std::optional<std::string> refusal = entry.refusal(config_, device_);

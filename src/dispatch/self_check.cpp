@@ -9,6 +9,7 @@
 #include <random>
 #include <set>
 
+#include "backends/reference/cache_rows.hpp"
 #include "backends/reference/elements.hpp"
 #include "backends/reference/kernels.hpp"
 #include "core/device.hpp"
@@ -35,6 +36,7 @@ constexpr Requests kPrefillRequests{{{130, 131, 2}, {5, 390, 30}, {1, 0, 2}, {2,
 constexpr double kRelativeError = 0.005;
 constexpr double kLseAbsoluteError = 0.002;
 constexpr double kLseRelativeError = 0.0001;
+constexpr float kCacheScale = 0.03F;
 constexpr int kNanByte = 0xff;  // In every floating-point dtype; and -1 in an integer.
 
 std::size_t bytes_of(const TensorView& dense) {
@@ -202,6 +204,24 @@ class Trial {
         noise.fill(at(decode_.cache, page), 0, std::min(page_size, length - key));
       }
     }
+    *static_cast<float*>(scale_.data) = kCacheScale;
+    if (config_.cache_format != CacheFormat::native) quantise_cache();
+  }
+
+  void quantise_cache() {
+    const TensorView native = decode_.cache;
+    decode_.cache =
+        host_.poisoned(DType::uint8, {native.shape[0], native.shape[1], cache_row_bytes(config_)});
+    const reference::CacheRows rows{config_.cache_format, config_.latent_dim, &kCacheScale};
+    for (std::int64_t page = 0; page < native.shape[0]; ++page) {
+      for (std::int64_t offset = 0; offset < native.shape[1]; ++offset) {
+        const TensorView row = at(native, page, offset);
+        if (std::isnan(reference::get(row, 0))) break;
+        rows.store(reference::slice(row, 0, config_.latent_dim),
+                   reference::slice(row, config_.latent_dim, config_.rope_dim),
+                   at(decode_.cache, page, offset));
+      }
+    }
   }
 
   void make_prefill_inputs() {
@@ -215,8 +235,11 @@ class Trial {
   void launch(DecodeKernel& kernel, Arena& arena, const Output& output) const {
     const Batch batch{arena.copy_of(batch_.q_indptr), arena.copy_of(batch_.kv_lens),
                       arena.copy_of(batch_.block_table)};
-    const DecodeArgs args{arena.copy_of(decode_.q_latent), arena.copy_of(decode_.q_rope),
-                          arena.copy_of(decode_.cache), output.out, output.lse};
+    DecodeArgs args{arena.copy_of(decode_.q_latent), arena.copy_of(decode_.q_rope),
+                    arena.copy_of(decode_.cache), output.out, output.lse};
+    if (config_.cache_format == CacheFormat::fp8) {
+      args.scale = static_cast<const float*>(arena.copy_of(scale_).data);
+    }
     kernel.plan(batch, nullptr);
     kernel.decode(batch, args, nullptr);
   }
@@ -284,6 +307,7 @@ class Trial {
   int tokens_;
   Config config_;
   Arena host_;
+  TensorView scale_ = host_.poisoned(DType::float32, {1});
   unsigned seed_ = 0;
   Batch batch_;
   DecodeArgs decode_;

@@ -27,6 +27,7 @@ def good_arguments(attention, call):
     cache, lse = {"cache": values(2, 64, 576)}, {"lse": values(3, 4, dtype=torch.float32)}
     rows = {"latent": values(3, 512), "rope": values(3, 64)}
     append = cache | rows | {"slots": integers([0, 1, 2])}
+    absorbed = {"q_latent": values(3, 4, 512), "q_rope": values(3, 4, 64), "out": values(3, 4, 512)}
     table = {"block_table": integers([[0, 1], [1, 0]])}
     q_indptr, kv_indptr = {"q_indptr": integers([0, 1, 3])}, {"kv_indptr": integers([0, 1, 3])}
     return {
@@ -39,11 +40,14 @@ def good_arguments(attention, call):
             "inverse_frequencies": values(32, dtype=torch.float32),
         },
         "gather": cache | table | {"starts": integers([0, 0])} | kv_indptr | rows,
-        "plan": q_indptr | {"kv_lens": integers([5, 5])} | table,
-        "decode": {"q_latent": values(3, 4, 512), "q_rope": values(3, 4, 64)}
-        | cache
-        | {"out": values(3, 4, 512)}
-        | lse,
+        "keep_accepted": cache
+        | table
+        | {"starts": integers([0, 0]), "accepted": integers([1, 2]).long()},
+        "plan": q_indptr
+        | {"kv_lens": integers([5, 5]), "tree_mask": integers([1, 1, 3]).long()}
+        | table,
+        "decode": absorbed | cache | lse,
+        "sparse": absorbed | cache | lse | {"indices": integers([[0, 1]] * 3)},
         "prefill": {"q": values(3, 4, 192), "k_nope": values(3, 4, 128), "k_rope": values(3, 64)}
         | {"v": values(3, 4, 128), "out": values(3, 4, 128)}
         | q_indptr
@@ -61,11 +65,22 @@ def run(attention, call, **changes):
     return function(**good_arguments(attention, call) | changes)
 
 
-CALLS = ["append", "fused_append", "gather", "plan", "decode", "prefill", "merge"]
+CALLS = [
+    "append",
+    "fused_append",
+    "gather",
+    "keep_accepted",
+    "plan",
+    "decode",
+    "sparse",
+    "prefill",
+    "merge",
+]
 DAMAGE = {
     "a list": lambda tensor: [0],
     "float64": lambda tensor: tensor.double(),
     "bytes": lambda tensor: tensor.to(torch.uint8),
+    "float8": lambda tensor: tensor.to(torch.float8_e4m3fn),
     "an extra axis": lambda tensor: tensor[None],
     "a scalar": lambda tensor: tensor.flatten()[0],
     "meta": lambda tensor: tensor.to("meta"),
@@ -102,6 +117,8 @@ def test_only_lse_may_have_gaps_on_its_last_axis(attention, call):
         ("decode", "cache", (2, 32, 576), r"page_size.* = \[\*, 64, 576\]"),
         ("decode", "out", (3, 4, 576), r"= \[3, 4, 512\]"),
         ("decode", "lse", (4, 3), r"= \[3, 4\]"),
+        ("sparse", "indices", (2, 2), r"top_k\] = \[3, \*\]"),
+        ("keep_accepted", "accepted", (3,), r"= \[2\]"),
         ("plan", "q_indptr", (4,), "has 3 requests; max_batch is 2"),
         ("plan", "q_indptr", (0,), "is empty"),
         ("plan", "kv_lens", (3,), r"= \[2\]"),
@@ -158,7 +175,7 @@ def test_decode_needs_a_plan(device):
 
 @pytest.mark.parametrize("call", ["append", "decode"])
 def test_a_native_cache_takes_no_scale(attention, call):
-    with pytest.raises(lt.Error, match=r"^scale .* must be None"):
+    with pytest.raises(lt.Error, match=r"^scale .* only 'fp8' takes one"):
         run(attention, call, scale=torch.ones(1))
 
 
@@ -210,12 +227,28 @@ def test_a_bad_config_field_is_named(field, value):
         dataclasses.replace(CONFIG, **{field: value})
 
 
+@pytest.mark.parametrize("call", ["append", "fused_append", "gather", "decode", "sparse"])
 @pytest.mark.parametrize(("cache_format", "row_bytes"), [("fp8", 576), ("fp8_block", 656)])
-def test_fp8_can_be_sized_but_not_run(device, cache_format, row_bytes):
-    config = dataclasses.replace(CONFIG, cache_format=cache_format)
-    assert config.cache_row_bytes == row_bytes
-    with pytest.raises(lt.Error, match=f"cache_format is '{cache_format}'"):
-        lt.Attention(config, device)
+def test_an_fp8_cache_and_its_scale(device, call, cache_format, row_bytes):
+    attention = lt.Attention(dataclasses.replace(CONFIG, cache_format=cache_format), device)
+    cache, one = attention.new_cache(2), torch.ones(1, 1, device=attention.device)
+    assert (cache.shape, cache.dtype) == ((2, 64, row_bytes), torch.uint8)
+    good = {"cache": cache, "scale": one if cache_format == "fp8" else None}
+    run(attention, call, **good)
+    bad_scales = [None, 1.0, one.double(), one.expand(1, 2)] if cache_format == "fp8" else [one]
+    bad_caches = [cache.bfloat16(), cache.view(torch.float8_e5m2), cache[..., :-16]]
+    for name, values in (("scale", bad_scales), ("cache", bad_caches)):
+        for value in values:
+            with pytest.raises(lt.Error, match=f"^{name} "):
+                run(attention, call, **good | {name: value})
+
+
+def test_a_tree_needs_a_causal_mask_and_a_word_for_each_token(attention):
+    with pytest.raises(lt.Error, match=r"^tree_mask .* causal"):
+        run(attention, "plan", causal=False)
+    run(attention, "plan", tree_mask=torch.ones(2, dtype=torch.int64, device=attention.device))
+    with pytest.raises(lt.Error, match="3 tokens, but the plan's tree_mask has 2"):
+        attention.decode(**good_arguments(attention, "decode"))
 
 
 @pytest.mark.parametrize("name", ["tpu", "meta", "cuda:99", None])

@@ -28,6 +28,22 @@ def test_layer_compiles_once_for_any_plan():
         oracle.assert_agrees(hidden, torch.cat(parts))
 
 
+def test_the_options_trace():
+    config = lt.Config(heads=2, softmax_scale=0.1, dtype=torch.float32, cache_format="fp8")
+    attention = lt.Attention(config, "cpu")
+    table, slots = torch.tensor([[0]]).int(), torch.arange(5).int()
+
+    def run(cache, scale, rows, q):
+        attention.append(cache, *rows.split([512, 64], 1), slots, scale)
+        attention.keep_accepted(cache, table, table[0], torch.tensor([0b10101]))
+        return *attention.sparse(*q.split([512, 64], 2), cache, slots[None, :3], scale), cache
+
+    inputs = torch.tensor(0.02), torch.randn(5, 576), torch.randn(1, 2, 576)
+    compiled = torch.compile(run, fullgraph=True, backend="aot_eager")
+    results = compiled(attention.new_cache(1), *inputs), run(attention.new_cache(1), *inputs)
+    assert all(map(torch.equal, *results))
+
+
 def test_attention_calls_trace_with_their_writes():
     config = lt.Config(heads=2, softmax_scale=0.1, dtype=torch.float32, max_tokens=8, max_batch=2)
     attention = lt.Attention(config, "cpu")

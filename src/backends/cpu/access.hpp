@@ -73,7 +73,7 @@ struct PagedCache {
     return true;
   }
 
-  [[nodiscard]] const std::byte* row(int request, std::int64_t key) const {
+  [[nodiscard]] std::byte* row(int request, std::int64_t key) const {
     const std::int64_t page_size = cache.shape[1];
     return address(cache, element<std::int32_t>(block_table, request, key / page_size),
                    key % page_size);

@@ -32,7 +32,7 @@ class TileKernel {
     }
 
     for (int key = 0; key < block.count; ++key) {
-      Cells::pack_row(shape, block.rows[key], tile.keys + key * shape.key_stride());
+      Cells::pack_key(shape, block.rows[key], block.scale, tile.keys + key * shape.key_stride());
     }
     std::ptrdiff_t value_stride = 0;
     const float* values = Cells::pack_values(tile, block, value_stride);
@@ -65,6 +65,7 @@ class TileKernel {
     Prefetcher<Isa> prefetcher(shape, next);
     prefetcher.spread_over(Multiplier::tiles(scores) + Multiplier::tiles(outputs));
     Multiplier::multiply(scores, tile.weights, prefetcher);
+    if (tile.first_tree_key) hide_other_branches(tile, block, first_row);
     for (int row = first_row; row < tile.rows; row += kLanes) softmax(tile, block, row);
     for (int step = ceil_div(block.count, Cells::kValuesPerCell); step < outputs.depth; ++step) {
       std::fill_n(tile.scores + step * outputs.a_step, round_up(tile.rows, kLanes), 0.0F);
@@ -73,8 +74,9 @@ class TileKernel {
     Multiplier::multiply(outputs, tile.weights, prefetcher);
   }
 
-  static constexpr InstructionSet kTable{Isa::kBlockKeys, load_queries, attend, Simd<Isa>::widen,
-                                         Simd<Isa>::combine};
+  static constexpr InstructionSet kTable{
+      Isa::kBlockKeys,  load_queries,          attend,
+      Simd<Isa>::widen, Simd<Isa>::widen_e4m3, Simd<Isa>::combine};
 
  private:
   using Vectors = Simd<Isa>;
@@ -93,6 +95,15 @@ class TileKernel {
   static std::ptrdiff_t query_panel(const Tile& tile) { return tile.shape.key_stride() * kLanes; }
 
   static Floats larger(Floats a, Floats b) { return a > b ? a : b; }
+
+  static void hide_other_branches(Tile& tile, const KeyBlock& block, int first_row) {
+    for (int key = std::max(block.first, *tile.first_tree_key); key < block.end; ++key) {
+      float* scores = tile.scores + (key - block.first) * tile.score_stride();
+      for (int row = first_row; row < tile.rows; ++row) {
+        if ((tile.hidden[row] >> (key - *tile.first_tree_key) & 1) != 0) scores[row] = kHidden;
+      }
+    }
+  }
 
   // Turns the scores of one vector of rows into weights, in place.
   static void softmax(Tile& tile, const KeyBlock& block, int row) {

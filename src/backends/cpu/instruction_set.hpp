@@ -4,14 +4,16 @@
 #include <array>
 #include <cstddef>
 #include <cstdint>
+#include <optional>
 
-#include "latentia/tensor.hpp"
+#include "latentia/config.hpp"
 
 namespace latentia::detail::cpu {
 
 constexpr int kMaxLanes = 16;
 constexpr int kMaxBlockKeys = 128;
 constexpr int kMaxTileRows = 128;
+constexpr int kValuesPerScale = 128;  // In CacheFormat::fp8_block.
 
 constexpr int ceil_div(int value, int step) { return value / step + (value % step != 0 ? 1 : 0); }
 constexpr int round_up(int value, int step) { return ceil_div(value, step) * step; }
@@ -19,6 +21,19 @@ constexpr int round_up(int value, int step) { return ceil_div(value, step) * ste
 // An odd number of cache lines, so that the rows of a column spread over all of the cache's sets.
 constexpr std::ptrdiff_t padded_stride(int cells) {
   return std::ptrdiff_t{ceil_div(cells, kMaxLanes) | 1} * kMaxLanes;
+}
+
+// Where the rotary part starts in a cache row, in bytes.
+constexpr std::ptrdiff_t rope_offset(CacheFormat format, DType dtype, int latent_dim) {
+  if (format == CacheFormat::native) return latent_dim * element_bytes(dtype);
+  if (format == CacheFormat::fp8) return latent_dim;
+  return latent_dim + ceil_div(latent_dim, kValuesPerScale) * element_bytes(DType::float32);
+}
+
+// How the rotary part is stored; uint8 stands for e4m3.
+constexpr DType rope_dtype(CacheFormat format, DType dtype) {
+  if (format == CacheFormat::native) return dtype;
+  return format == CacheFormat::fp8 ? DType::uint8 : DType::bfloat16;
 }
 
 // Queries and keys come in two parts: the latent (or per-head) part, then the rotary part.
@@ -29,6 +44,7 @@ struct HeadShape {
   int value_dim = 0;
   bool value_is_content = false;  // The absorbed form.
   float scale = 0;                // The softmax scale times log2(e).
+  CacheFormat key_format = CacheFormat::native;
 
   [[nodiscard]] constexpr int key_dim() const { return content_dim + rope_dim; }
   [[nodiscard]] constexpr std::ptrdiff_t key_stride() const { return padded_stride(key_dim()); }
@@ -43,8 +59,10 @@ struct Row {
 };
 
 struct KeyBlock {
-  int first = 0;  // The position of rows[0] in its request.
-  int count = 0;
+  int first = 0;    // The position of rows[0] in its request.
+  int end = 0;      // The position of the next block.
+  int count = 0;    // Less than end - first where a list of slots has gaps.
+  float scale = 1;  // For CacheFormat::fp8.
   std::array<Row, kMaxBlockKeys> rows;
 };
 
@@ -61,6 +79,9 @@ struct Tile {
   int rows = 0;
   // How many keys each row sees; never falling, and zero past the last row.
   std::array<std::int32_t, kMaxTileRows> visible{};
+  // Bit j is set if a tree hides key first_tree_key + j from the row.
+  std::array<std::uint64_t, kMaxTileRows> hidden{};
+  std::optional<int> first_tree_key;
   Partial partial{};
   float* queries = nullptr;  // [vector of rows][cell][lane]
   float* keys = nullptr;     // [key][cell]
@@ -77,6 +98,7 @@ struct InstructionSet {
   // Adds `block` to the tile's partial result, and starts fetching `next` from memory.
   void (*attend)(Tile& tile, const KeyBlock& block, const KeyBlock& next);
   void (*widen)(const std::byte* from, DType dtype, int count, float* to);
+  void (*widen_e4m3)(const std::byte* from, float scale, int count, float* to);
   // to[i] = the sum of weights[part] * from[part * stride + i], rounded to `dtype`. Parts of zero
   // weight are not read. The others are read in whole vectors.
   void (*combine)(const float* from, std::ptrdiff_t stride, const float* weights, int parts,

@@ -13,6 +13,12 @@ namespace latentia::detail {
 namespace cpu {
 namespace {
 
+Row cache_key(const std::byte* row, const Config& config) {
+  return {.content = row,
+          .rope = row + rope_offset(config.cache_format, config.dtype, config.latent_dim),
+          .value = row};
+}
+
 class PagedKeys final : public KeySource {
  public:
   PagedKeys(const Batch& batch, const TensorView& cache, const KernelContext& context)
@@ -28,16 +34,44 @@ class PagedKeys final : public KeySource {
   }
 
   void locate(int request, int /*head*/, KeyBlock& block) const override {
-    const std::int64_t rope = context_.config.latent_dim * element_bytes(context_.config.dtype);
     for (int i = 0; i < block.count; ++i) {
-      const std::byte* row = pages_.row(request, block.first + i);
-      block.rows[i] = {.content = row, .rope = row + rope, .value = row};
+      block.rows[i] = cache_key(pages_.row(request, block.first + i), context_.config);
     }
   }
 
  private:
   PagedCache pages_;
   const TensorView& lengths_;
+  const KernelContext& context_;
+};
+
+// Each token is a request, whose keys are the slots of its list.
+class ListedKeys final : public KeySource {
+ public:
+  ListedKeys(const SparseArgs& args, const KernelContext& context)
+      : cache_(args.decode.cache), indices_(args.indices), context_(context) {}
+
+  [[nodiscard]] int count(int /*token*/) const override {
+    return static_cast<int>(indices_.shape[1]);
+  }
+
+  void locate(int token, int /*head*/, KeyBlock& block) const override {
+    const int page_size = context_.config.page_size;
+    block.count = 0;
+    for (int position = block.first; position < block.end; ++position) {
+      const int slot = element<std::int32_t>(indices_, token, position);
+      if (slot >= cache_.shape[0] * page_size) {
+        report(context_.fault, FaultKind::slot, token, slot);
+      } else if (slot >= 0) {
+        block.rows[block.count++] =
+            cache_key(address(cache_, slot / page_size, slot % page_size), context_.config);
+      }
+    }
+  }
+
+ private:
+  const TensorView& cache_;
+  const TensorView& indices_;
   const KernelContext& context_;
 };
 
@@ -71,7 +105,8 @@ HeadShape head_shape(const Config& config, bool absorbed) {
           .rope_dim = config.rope_dim,
           .value_dim = absorbed ? config.latent_dim : config.value_dim,
           .value_is_content = absorbed,
-          .scale = static_cast<float>(config.softmax_scale * std::numbers::log2e)};
+          .scale = static_cast<float>(config.softmax_scale * std::numbers::log2e),
+          .key_format = absorbed ? config.cache_format : CacheFormat::native};
 }
 
 class Decode final : public DecodeKernel {
@@ -87,11 +122,26 @@ class Decode final : public DecodeKernel {
 
   void decode(const Batch& batch, const DecodeArgs& args, Stream /*stream*/) override {
     const PagedKeys keys(batch, args.cache, context_);
-    scheduler_.run(
-        {args.q_latent, args.q_rope, batch.q_indptr, args.out, args.lse, batch.causal, keys});
+    scheduler_.run({args.q_latent, args.q_rope, batch.q_indptr, args.out, args.lse, batch.causal,
+                    keys, batch.tree_mask, key_scale(args)});
+  }
+
+  // A plan keeps nothing in the scratch, so this may use it.
+  void sparse(const SparseArgs& args, Stream /*stream*/) override {
+    const DecodeArgs& step = args.decode;
+    const ListedKeys keys(args, context_);
+    scheduler_.run({.q_content = step.q_latent,
+                    .q_rope = step.q_rope,
+                    .out = step.out,
+                    .lse = step.lse,
+                    .causal = false,
+                    .keys = keys,
+                    .key_scale = key_scale(step)});
   }
 
  private:
+  static float key_scale(const DecodeArgs& args) { return args.scale != nullptr ? *args.scale : 1; }
+
   KernelContext context_;
   Scheduler scheduler_;
 };
@@ -117,7 +167,7 @@ class Prefill final : public PrefillKernel {
   Scheduler scheduler_;
 };
 
-std::optional<std::string> refusal(const Variant& variant, const Config& config,
+std::optional<std::string> refusal(const Variant& variant, bool reads_cache, const Config& config,
                                    const DeviceInfo& device) {
   if (device.device.type != DeviceType::cpu) {
     return message("device is ", name_of(device.device), "; it must be cpu");
@@ -125,6 +175,10 @@ std::optional<std::string> refusal(const Variant& variant, const Config& config,
   if (!variant.is_available) return message("this processor lacks ", variant.features);
   if (variant.bfloat16_only && config.dtype != DType::bfloat16) {
     return message("dtype is ", name_of(config.dtype), "; it must be bfloat16");
+  }
+  // Rounding a scaled value to bfloat16 would miss the error bound at large logits.
+  if (variant.bfloat16_only && reads_cache && config.cache_format != CacheFormat::native) {
+    return message("cache_format is '", name_of(config.cache_format), "'; it must be 'native'");
   }
   return std::nullopt;
 }
@@ -136,7 +190,7 @@ KernelEntry<typename Kernel::Interface> entry() {
       .backend = "cpu",
       .refusal =
           [](const Config& config, const DeviceInfo& device) {
-            return refusal(variants()[kIndex], config, device);
+            return refusal(variants()[kIndex], Kernel::kAbsorbed, config, device);
           },
       .scratch_bytes =
           [](const Config& config, const DeviceInfo& device) {

@@ -29,15 +29,15 @@ class Prefetcher {
   void step() {
     for (const int end = std::min(next_ + keys_per_step_, block_.count); next_ < end; ++next_) {
       const Row& key = block_.rows[next_];
-      fetch(key.content, shape_.content_dim);
-      fetch(key.rope, shape_.rope_dim);
-      if (!shape_.value_is_content) fetch(key.value, shape_.value_dim);
+      fetch(key.content, content_bytes_);
+      fetch(key.rope, rope_bytes_);
+      if (!shape_.value_is_content)
+        fetch(key.value, shape_.value_dim * element_bytes(shape_.dtype));
     }
   }
 
  private:
-  void fetch(const std::byte* row, int count) const {
-    const std::int64_t bytes = count * element_bytes(shape_.dtype);
+  static void fetch(const std::byte* row, std::int64_t bytes) {
     for (std::int64_t offset = 0; offset < bytes; offset += 64) {
       __builtin_prefetch(row + offset, 0, 2);
     }
@@ -45,6 +45,9 @@ class Prefetcher {
 
   const HeadShape& shape_;
   const KeyBlock& block_;
+  std::int64_t content_bytes_ = rope_offset(shape_.key_format, shape_.dtype, shape_.content_dim);
+  std::int64_t rope_bytes_ =
+      shape_.rope_dim * element_bytes(rope_dtype(shape_.key_format, shape_.dtype));
   int next_ = 0;
   int keys_per_step_ = 0;
 };

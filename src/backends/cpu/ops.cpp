@@ -1,66 +1,31 @@
-// Append, fused append, gather and merge, threaded over rows.
+// The cache operations and merge, threaded over rows.
 #include <omp.h>
 
 #include <algorithm>
 #include <array>
+#include <bit>
 #include <cmath>
 #include <cstring>
 #include <limits>
 
 #include "backends/cpu/access.hpp"
+#include "backends/cpu/cache_rows.hpp"
 #include "backends/cpu/kernels.hpp"
-#include "backends/cpu/processor.hpp"
 #include "backends/host_ops.hpp"
 
 namespace latentia::detail {
 namespace cpu {
 namespace {
 
-// Rows of any length pass through float32 this many values at a time.
-constexpr int kChunk = 256;
-using Chunk = std::array<float, kChunk>;
-
 // Below this, waking the threads costs more than they save.
 bool is_worth_threads(std::int64_t rows, std::int64_t bytes_per_row) {
   return rows * bytes_per_row >= std::int64_t{128} * 1024;
-}
-
-void copy(const std::byte* from, std::ptrdiff_t bytes, std::byte* to) {
-  if (bytes > 0) std::memmove(to, from, bytes);
 }
 
 std::int64_t index_at(const TensorView& indices, std::int64_t position) {
   return indices.dtype == DType::int64 ? element<std::int64_t>(indices, position)
                                        : element<std::int32_t>(indices, position);
 }
-
-// Converts between float32 and a stretch of a row of one dtype.
-class Converter {
- public:
-  explicit Converter(DType dtype)
-      : dtype_(dtype),
-        instructions_(*std::ranges::find_if(variants(), &Variant::is_available)->instructions) {}
-
-  void load(const std::byte* row, int first, int count, float* to) const {
-    instructions_.widen(row + first * element_bytes(dtype_), dtype_, count, to);
-  }
-
-  // Stores the weighted sum of chunks that follow each other in `from`.
-  template <std::size_t kParts>
-  void store(const float* from, const std::array<float, kParts>& weights, std::byte* row, int first,
-             int count) const {
-    instructions_.combine(from, kChunk, weights.data(), kParts, count, dtype_,
-                          row + first * element_bytes(dtype_));
-  }
-
-  void store(const Chunk& from, std::byte* row, int first, int count) const {
-    store(from.data(), std::array{1.0F}, row, first, count);
-  }
-
- private:
-  DType dtype_;
-  const InstructionSet& instructions_;
-};
 
 // Rounds twice, as DeepSeek's RMSNorm in transformers does: before the weight and after it.
 void normalise(const FusedAppendArgs& args, const Converter& convert, std::int64_t token) {
@@ -131,16 +96,14 @@ void rotate(const FusedAppendArgs& args, const Converter& convert, std::int64_t 
 // Fills rows `begin` to `end`, with zeros where `key_row` gives null. Called by a whole team.
 template <class KeyRow>
 void gather_rows(const GatherArgs& args, std::int64_t begin, std::int64_t end, KeyRow key_row) {
-  const std::ptrdiff_t latent_bytes = row_bytes(args.latent);
-  const std::ptrdiff_t rope_bytes = row_bytes(args.rope);
+  const CacheRows rows(args.format, args.scale, args.latent, args.rope);
 #pragma omp for schedule(static) nowait
   for (std::int64_t row = begin; row < end; ++row) {
     if (const std::byte* key = key_row(row)) {
-      copy(key, latent_bytes, address(args.latent, row));
-      copy(key + latent_bytes, rope_bytes, address(args.rope, row));
+      rows.load(key, address(args.latent, row), address(args.rope, row));
     } else {
-      std::fill_n(address(args.latent, row), latent_bytes, std::byte{});
-      std::fill_n(address(args.rope, row), rope_bytes, std::byte{});
+      std::fill_n(address(args.latent, row), row_bytes(args.latent), std::byte{});
+      std::fill_n(address(args.rope, row), row_bytes(args.rope), std::byte{});
     }
   }
 }
@@ -176,7 +139,7 @@ class CpuOps final : public HostOps {
     constexpr int kSlotsTogether = 16;
     const std::int64_t tokens = args.latent.shape[0];
     const std::int64_t page_size = args.cache.shape[1];
-    const std::ptrdiff_t latent_bytes = row_bytes(args.latent);
+    const CacheRows rows(args.format, args.scale, args.latent, args.rope);
 #pragma omp parallel if (is_worth_threads(tokens, row_bytes(args.cache)))
     for (std::int64_t token = 0, threads = omp_get_num_threads(), thread = omp_get_thread_num();
          token < tokens; ++token) {
@@ -186,9 +149,8 @@ class CpuOps final : public HostOps {
         report(fault, FaultKind::slot, token, slot);
         continue;
       }
-      std::byte* row = address(args.cache, slot / page_size, slot % page_size);
-      copy(address(args.latent, token), latent_bytes, row);
-      copy(address(args.rope, token), row_bytes(args.rope), row + latent_bytes);
+      rows.store(address(args.latent, token), address(args.rope, token),
+                 address(args.cache, slot / page_size, slot % page_size));
     }
   }
 
@@ -225,6 +187,22 @@ class CpuOps final : public HostOps {
         covered = range->end;
       }
       gather_rows(args, covered, rows, no_key);
+    }
+  }
+
+  // A path is a few rows, too few for threads.
+  void keep_accepted(const KeepAcceptedArgs& args, FaultWord* fault,
+                     Stream /*stream*/) const override {
+    const PagedCache pages{args.cache, args.block_table};
+    for (int request = 0; request < args.starts.shape[0]; ++request) {
+      auto accepted = element<std::uint64_t>(args.accepted, request);
+      const std::int64_t start = element<std::int32_t>(args.starts, request);
+      const std::int64_t end = start + static_cast<std::int64_t>(std::bit_width(accepted));
+      if (accepted == 0 || !pages.check(request, start, end, fault)) continue;
+      for (std::int64_t kept = start; accepted != 0; accepted &= accepted - 1, ++kept) {
+        std::memmove(pages.row(request, kept),
+                     pages.row(request, start + std::countr_zero(accepted)), row_bytes(args.cache));
+      }
     }
   }
 

@@ -6,7 +6,7 @@
 
 namespace latentia::detail::cpu {
 
-// A cell is one float32. Serves every dtype.
+// A cell is one float32. Serves every dtype and cache format.
 template <class Isa>
 struct FloatCells {
   using Vectors = Simd<Isa>;
@@ -17,6 +17,23 @@ struct FloatCells {
   static void pack_row(const HeadShape& shape, const Row& row, float* cells) {
     Vectors::widen(row.content, shape.dtype, shape.content_dim, cells);
     Vectors::widen(row.rope, shape.dtype, shape.rope_dim, cells + shape.content_dim);
+  }
+
+  static void pack_key(const HeadShape& shape, const Row& row, float scale, float* cells) {
+    if (shape.key_format == CacheFormat::native) {
+      pack_row(shape, row, cells);
+    } else if (shape.key_format == CacheFormat::fp8) {
+      Vectors::widen_e4m3(row.content, scale, shape.key_dim(), cells);
+    } else {
+      for (int first = 0; first < shape.content_dim; first += kValuesPerScale) {
+        const std::byte* scales = row.content + shape.content_dim;
+        Vectors::widen_e4m3(
+            row.content + first,
+            Vectors::template load<float>(scales + sizeof(float) * (first / kValuesPerScale)),
+            std::min(kValuesPerScale, shape.content_dim - first), cells + first);
+      }
+      Vectors::widen(row.rope, DType::bfloat16, shape.rope_dim, cells + shape.content_dim);
+    }
   }
 
   // Returns where the values lie, with their stride in `stride`.
@@ -31,7 +48,11 @@ struct FloatCells {
       float* cells = tile.values + key * stride;
       Vectors::store(cells + round_up(shape.value_dim, Vectors::kLanes) - Vectors::kLanes,
                      Floats{});
-      Vectors::widen(block.rows[key].value, shape.dtype, shape.value_dim, cells);
+      if (shape.value_is_content) {
+        std::copy_n(tile.keys + key * shape.key_stride(), shape.value_dim, cells);
+      } else {
+        Vectors::widen(block.rows[key].value, shape.dtype, shape.value_dim, cells);
+      }
     }
     return tile.values;
   }
@@ -60,6 +81,10 @@ struct PairCells {
     const std::ptrdiff_t content_bytes = std::ptrdiff_t{2} * shape.content_dim;
     copy(row.content, content_bytes, bytes);
     copy(row.rope, std::ptrdiff_t{2} * shape.rope_dim, bytes + content_bytes);
+  }
+
+  static void pack_key(const HeadShape& shape, const Row& row, float /*scale*/, float* cells) {
+    pack_row(shape, row, cells);
   }
 
   static const float* pack_values(const Tile& tile, const KeyBlock& block, std::ptrdiff_t& stride) {

@@ -114,9 +114,11 @@ void Scheduler::run(const Step& step) {
 // Moves to the next request with a valid range of tokens; false if there is none.
 bool Scheduler::next_request(const Step& step, Wave& wave) const {
   Request& request = wave.request;
-  while (++request.index + 1 < step.q_indptr.shape[0]) {
-    const auto range =
-        checked_range(step.q_indptr, request.index, step.out.shape[0], FaultKind::q_indptr, fault_);
+  const bool by_token = step.q_indptr.data == nullptr;
+  while (++request.index < (by_token ? step.out.shape[0] : step.q_indptr.shape[0] - 1)) {
+    const auto range = by_token ? Range{request.index, request.index + 1}
+                                : checked_range(step.q_indptr, request.index, step.out.shape[0],
+                                                FaultKind::q_indptr, fault_);
     request.keys = step.keys.count(request.index);
     if (!range || range->end <= wave.covered_tokens) continue;
     // After a falling q_indptr two requests can claim a token. The first keeps it, and the mask,
@@ -124,6 +126,9 @@ bool Scheduler::next_request(const Step& step, Wave& wave) const {
     write_empty_rows(step, wave.covered_tokens, range->begin);
     request.first_token = std::max(range->begin, wave.covered_tokens);
     request.tokens = range->end - request.first_token;
+    const int new_keys = range->end - range->begin;
+    const bool is_tree = step.tree_mask.data != nullptr && new_keys <= kMaxTreeTokens;
+    request.first_tree_key = is_tree ? std::optional(request.keys - new_keys) : std::nullopt;
     const std::int64_t rows = std::int64_t{request.tokens} * rows_per_token_;
     request.tiles = (rows + tile_rows(shape_) - 1) / tile_rows(shape_) * (heads_ / rows_per_token_);
     wave.covered_tokens = range->end;
@@ -194,6 +199,7 @@ void Scheduler::attend(const Step& step, const Task& task, float* memory) const 
   float* partial = task.parts > 1 ? task.partial : memory;
   Tile tile{.shape = shape_,
             .rows = task.rows,
+            .first_tree_key = task.request.first_tree_key,
             .partial = partial_at(partial, task.rows),
             .queries = memory + layout.queries,
             .keys = memory + layout.keys,
@@ -207,19 +213,26 @@ void Scheduler::attend(const Step& step, const Task& task, float* memory) const 
   for (int row = 0; row < task.rows; ++row) {
     tile.visible[row] = visible_keys(step, task.request, task.first_row + row);
     queries[row] = {row_of(step.q_content, task, row), row_of(step.q_rope, task, row), nullptr};
+    if (tile.first_tree_key) {
+      const std::int64_t token =
+          task.request.first_token + (task.first_row + row) / rows_per_token_;
+      tile.hidden[row] = ~element<std::uint64_t>(step.tree_mask, token);
+    }
   }
   if (task.end_key > 0) instructions_.load_queries(tile, queries.data());
 
   const auto locate = [&](KeyBlock& block, int first) {
     block.first = first;
     block.count = std::min(instructions_.block_keys, task.end_key - first);
+    block.end = first + block.count;
+    block.scale = step.key_scale;
     step.keys.locate(task.request.index, task.first_head, block);
   };
   std::array<KeyBlock, 2> blocks;
   locate(blocks[0], task.first_key);
-  for (int i = 0; blocks[i].count > 0; i ^= 1) {
-    locate(blocks[i ^ 1], blocks[i].first + blocks[i].count);
-    instructions_.attend(tile, blocks[i], blocks[i ^ 1]);
+  for (int i = 0; blocks[i].first < task.end_key; i ^= 1) {
+    locate(blocks[i ^ 1], blocks[i].end);
+    if (blocks[i].count > 0) instructions_.attend(tile, blocks[i], blocks[i ^ 1]);
   }
 
   if (task.parts > 1) return;

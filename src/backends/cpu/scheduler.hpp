@@ -19,18 +19,20 @@ class KeySource {
   virtual ~KeySource() = default;
   // The request's keys. If its metadata is bad, records a fault and returns 0.
   [[nodiscard]] virtual int count(int request) const = 0;
-  // Fills `block.rows` for `block.first` and `block.count`.
+  // Fills `block.rows` from `block.first` to `block.end`, and lowers `block.count` if it skips any.
   virtual void locate(int request, int head, KeyBlock& block) const = 0;
 };
 
 struct Step {
   TensorView q_content;  // [T, H, content]
   TensorView q_rope;     // [T, H, rope]
-  TensorView q_indptr;   // [B + 1]
+  TensorView q_indptr;   // [B + 1]; without data, each token is a request.
   TensorView out;        // [T, H, value]
   TensorView lse;        // [T, H]
   bool causal;
   const KeySource& keys;
+  TensorView tree_mask{};
+  float key_scale = 1;
 };
 
 class Scheduler {
@@ -50,6 +52,7 @@ class Scheduler {
     int tokens = 0;
     int keys = 0;
     std::int64_t tiles = 0;
+    std::optional<int> first_tree_key;
   };
 
   struct Task {

@@ -13,6 +13,8 @@ struct Simd {
   using Halves = typename Isa::Halves;
 
   static constexpr int kLanes = sizeof(Floats) / sizeof(float);
+  // NOLINTNEXTLINE(modernize-use-using): GCC ignores a dependent size in an alias.
+  typedef std::uint8_t Bytes __attribute__((vector_size(kLanes)));
 
   template <class Vector = Floats>
   static Vector load(const void* from) {
@@ -87,6 +89,26 @@ struct Simd {
     }
   }
 
+  // An e4m3's bits, moved to their places in a float16, give its value over 256.
+  static Floats from_e4m3(Bytes bytes) {
+    const auto codes = __builtin_convertvector(bytes, Halves);
+    const Halves magnitude = codes & 0x7f;
+    const Halves nan = ((magnitude + 1) >> 7) * 0x7e00;
+    return Isa::from_float16((codes ^ magnitude) << 8 | magnitude << 7 | nan) * 256.0F;
+  }
+
+  static void widen_e4m3(const std::byte* from, float scale, int count, float* to) {
+    const std::ptrdiff_t whole = count - count % kLanes;
+#pragma GCC unroll 4
+    for (std::ptrdiff_t i = 0; i < whole; i += kLanes) {
+      store(to + i, from_e4m3(load<Bytes>(from + i)) * scale);
+    }
+    if (const std::size_t rest = count - whole; rest > 0) {
+      const Floats last = from_e4m3(load_some<Bytes>(from + whole, rest)) * scale;
+      std::memcpy(to + whole, &last, sizeof(float) * rest);
+    }
+  }
+
   template <class Vector>
   static void store_some(std::byte* to, Vector vector, int count) {
     if (count >= kLanes) {
@@ -98,8 +120,10 @@ struct Simd {
 
   static void combine(const float* from, std::ptrdiff_t stride, const float* weights, int parts,
                       int count, DType dtype, std::byte* to) {
+    // Adding to -0 changes nothing, not even the sign of a zero.
+    const bool is_empty = std::count(weights, weights + parts, 0.0F) == parts;
     for (int i = 0; i < count; i += kLanes) {
-      Floats total{};
+      Floats total = splat(is_empty ? 0.0F : -0.0F);
       for (int part = 0; part < parts; ++part) {
         if (weights[part] != 0) total += weights[part] * load(from + part * stride + i);
       }

@@ -3,6 +3,7 @@
 #include <limits>
 #include <numeric>
 
+#include "backends/reference/cache_rows.hpp"
 #include "backends/reference/elements.hpp"
 #include "backends/reference/kernels.hpp"
 
@@ -40,6 +41,31 @@ class RowAttention {
   void add(const Parts& key, const TensorView& value) {
     read_parts(key, key_);
     read(value, value_);
+    accumulate();
+  }
+
+  // The absorbed form: a cache row is the key, and its latent part is the value.
+  void add(const CacheRows& rows, const TensorView& stored) {
+    if (rows.format == CacheFormat::native) {
+      read(stored, key_);
+    } else {
+      for (std::int64_t index = 0; index < std::ssize(key_); ++index)
+        key_[index] = rows.value(stored, index);
+    }
+    std::ranges::copy(key_.first(value_.size()), value_.begin());
+    accumulate();
+  }
+
+  void write(const TensorView& out, const TensorView& lse, std::int64_t token, int head) const {
+    const TensorView row = at(out, token, head);
+    for (std::int64_t index = 0; index < row.shape[0]; ++index) {
+      set(row, index, total_weight_ == 0 ? 0 : weighted_sum_[index] / total_weight_);
+    }
+    set(at(lse, token), head, largest_ + std::log(total_weight_));
+  }
+
+ private:
+  void accumulate() {
     const double score =
         scale_ * std::transform_reduce(query_.begin(), query_.end(), key_.begin(), 0.0);
     // Weights are relative to the largest score so far, so that none overflows.
@@ -53,15 +79,6 @@ class RowAttention {
     largest_ = largest;
   }
 
-  void write(const TensorView& out, const TensorView& lse, std::int64_t token, int head) const {
-    const TensorView row = at(out, token, head);
-    for (std::int64_t index = 0; index < row.shape[0]; ++index) {
-      set(row, index, total_weight_ == 0 ? 0 : weighted_sum_[index] / total_weight_);
-    }
-    set(at(lse, token), head, largest_ + std::log(total_weight_));
-  }
-
- private:
   static void read_parts(const Parts& parts, std::span<double> values) {
     read(parts.content, values.first(parts.content.shape[0]));
     read(parts.rope, values.last(parts.rope.shape[0]));
@@ -94,6 +111,7 @@ class Decode final : public DecodeKernel {
   void plan(const Batch& /*batch*/, Stream /*stream*/) override {}
 
   void decode(const Batch& batch, const DecodeArgs& args, Stream /*stream*/) override {
+    const int page_size = context_.config.page_size;
     write_empty_rows(args.out, args.lse);
     for (std::int64_t request = 0; request < batch.kv_lens.shape[0]; ++request) {
       const std::optional<Range> queries = request_rows(batch.q_indptr, request, args.out.shape[0],
@@ -102,9 +120,31 @@ class Decode final : public DecodeKernel {
       const TensorView pages = at(batch.block_table, request);
       if (!queries || !keys_exist(request, keys, pages, args.cache.shape[0])) continue;
       for (std::int64_t query = 0; query < queries->size; ++query) {
-        attend(args, queries->begin + query, pages,
-               visible_keys(query, queries->size, keys, batch.causal));
+        const std::int64_t token = queries->begin + query;
+        const std::int64_t first_new = keys - queries->size;
+        const bool is_tree = batch.tree_mask.data != nullptr && queries->size <= kMaxTreeTokens;
+        const auto slot_of = [&](std::int64_t key) -> std::int64_t {
+          if (is_tree && key >= first_new &&
+              (get_integer(batch.tree_mask, token) >> (key - first_new) & 1) == 0) {
+            return -1;
+          }
+          return get_integer(pages, key / page_size) * page_size + key % page_size;
+        };
+        attend(args, token, visible_keys(query, queries->size, keys, batch.causal), slot_of);
       }
+    }
+  }
+
+  void sparse(const SparseArgs& args, Stream /*stream*/) override {
+    const std::int64_t slots = args.decode.cache.shape[0] * context_.config.page_size;
+    for (std::int64_t token = 0; token < args.indices.shape[0]; ++token) {
+      const auto slot_of = [&](std::int64_t key) -> std::int64_t {
+        const std::int64_t slot = get_integer(at(args.indices, token), key);
+        if (slot < slots) return slot;
+        report(context_.fault, FaultKind::slot, token, slot);
+        return -1;
+      };
+      attend(args.decode, token, args.indices.shape[1], slot_of);
     }
   }
 
@@ -126,17 +166,18 @@ class Decode final : public DecodeKernel {
     return true;
   }
 
-  void attend(const DecodeArgs& args, std::int64_t token, const TensorView& pages,
-              std::int64_t keys) const {
+  // `slot_of(key)` is negative for a key that the token does not see.
+  template <class SlotOf>
+  void attend(const DecodeArgs& args, std::int64_t token, std::int64_t keys, SlotOf slot_of) const {
     const Config& config = context_.config;
+    const CacheRows rows{config.cache_format, config.latent_dim, args.scale};
     for (int head = 0; head < config.heads; ++head) {
       RowAttention row(context_, {at(args.q_latent, token, head), at(args.q_rope, token, head)},
                        config.latent_dim);
       for (std::int64_t key = 0; key < keys; ++key) {
-        const TensorView stored =
-            at(args.cache, get_integer(pages, key / config.page_size), key % config.page_size);
-        const TensorView latent = slice(stored, 0, config.latent_dim);
-        row.add({latent, slice(stored, config.latent_dim, config.rope_dim)}, latent);
+        const std::int64_t slot = slot_of(key);
+        if (slot < 0) continue;
+        row.add(rows, at(args.cache, slot / config.page_size, slot % config.page_size));
       }
       row.write(args.out, args.lse, token, head);
     }

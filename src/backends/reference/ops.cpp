@@ -1,8 +1,10 @@
 #include <algorithm>
+#include <bit>
 #include <cmath>
 #include <limits>
 
 #include "backends/host_ops.hpp"
+#include "backends/reference/cache_rows.hpp"
 #include "backends/reference/elements.hpp"
 #include "backends/reference/kernels.hpp"
 
@@ -15,9 +17,9 @@ void append_token(const AppendArgs& args, std::int64_t token, FaultWord* fault) 
   const std::int64_t slot = get_integer(args.slots, token);
   if (slot < 0) return;
   if (slot / page_size >= args.cache.shape[0]) return report(fault, FaultKind::slot, token, slot);
-  const TensorView stored = at(args.cache, slot / page_size, slot % page_size);
-  copy(at(args.latent, token), slice(stored, 0, args.latent.shape[1]));
-  copy(at(args.rope, token), slice(stored, args.latent.shape[1], args.rope.shape[1]));
+  const CacheRows rows{args.format, args.latent.shape[1], args.scale};
+  rows.store(at(args.latent, token), at(args.rope, token),
+             at(args.cache, slot / page_size, slot % page_size));
 }
 
 // As in the models' own code, the normalised value is rounded before it meets the weight.
@@ -50,6 +52,22 @@ void rotate(const TensorView& row, std::int64_t position, const FusedAppendArgs&
   }
 }
 
+// As on a GPU, a stored value times its scale is a float32 product.
+void gather_row(const GatherArgs& args, const TensorView& stored, std::int64_t row) {
+  const CacheRows rows{args.format, args.latent.shape[1], args.scale};
+  std::int64_t first = 0;
+  for (const TensorView& part : {at(args.latent, row), at(args.rope, row)}) {
+    if (args.format == CacheFormat::native) {
+      copy(slice(stored, first, part.shape[0]), part);
+    } else {
+      for (std::int64_t index = 0; index < part.shape[0]; ++index) {
+        set(part, index, rounded(rows.value(stored, first + index), DType::float32));
+      }
+    }
+    first += part.shape[0];
+  }
+}
+
 void gather_request(const GatherArgs& args, std::int64_t request, const Range& rows,
                     FaultWord* fault) {
   const std::int64_t page_size = args.cache.shape[1];
@@ -65,10 +83,31 @@ void gather_request(const GatherArgs& args, std::int64_t request, const Range& r
       report(fault, FaultKind::page, request, page);
       continue;
     }
-    const TensorView stored = at(args.cache, page, key % page_size);
-    const std::int64_t latent_dim = args.latent.shape[1];
-    copy(slice(stored, 0, latent_dim), at(args.latent, rows.begin + row));
-    copy(slice(stored, latent_dim, args.rope.shape[1]), at(args.rope, rows.begin + row));
+    gather_row(args, at(args.cache, page, key % page_size), rows.begin + row);
+  }
+}
+
+// A request with bad metadata is left as it is.
+void keep_accepted_keys(const KeepAcceptedArgs& args, std::int64_t request, FaultWord* fault) {
+  const auto accepted = static_cast<std::uint64_t>(get_integer(args.accepted, request));
+  if (accepted == 0) return;
+  const std::int64_t page_size = args.cache.shape[1];
+  const TensorView pages = at(args.block_table, request);
+  const std::int64_t start = get_integer(args.starts, request);
+  const std::int64_t end = start + static_cast<std::int64_t>(std::bit_width(accepted));
+  if (start < 0 || end > pages.shape[0] * page_size) {
+    return report(fault, FaultKind::kv_len, request, start < 0 ? start : end);
+  }
+  for (std::int64_t key = start; key < end; ++key) {
+    const std::int64_t page = get_integer(pages, key / page_size);
+    if (page < 0 || page >= args.cache.shape[0])
+      return report(fault, FaultKind::page, request, page);
+  }
+  const auto row = [&](std::int64_t key) {
+    return at(args.cache, get_integer(pages, key / page_size), key % page_size);
+  };
+  for (std::int64_t key = start, kept = start; key < end; ++key) {
+    if ((accepted >> (key - start) & 1) != 0) copy(row(key), row(kept++));
   }
 }
 
@@ -125,6 +164,13 @@ class Ops final : public HostOps {
     for (std::int64_t request = 0; request < args.starts.shape[0]; ++request) {
       const auto rows = request_rows(args.kv_indptr, request, total, FaultKind::kv_indptr, fault);
       if (rows) gather_request(args, request, *rows, fault);
+    }
+  }
+
+  void keep_accepted(const KeepAcceptedArgs& args, FaultWord* fault,
+                     Stream /*stream*/) const override {
+    for (std::int64_t request = 0; request < args.starts.shape[0]; ++request) {
+      keep_accepted_keys(args, request, fault);
     }
   }
 

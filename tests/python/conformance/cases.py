@@ -2,15 +2,32 @@
 
 import itertools
 import math
+import random
 
 import torch
 
-from . import oracle
+from . import formats, oracle
 from .harness import NAN, int32, normal, poisoned, seeded
 
 
 def indptr(lengths, device):
     return int32([0, *itertools.accumulate(lengths)], device)
+
+
+def words(values, device):
+    """Unsigned 64-bit masks as int64."""
+    return torch.tensor(
+        [value - (value >> 63 << 64) for value in values], dtype=torch.int64, device=device
+    )
+
+
+def random_tree(tokens, seed):
+    """Each token's ancestors and itself. A request too long for a tree gets words of no meaning."""
+    draw, masks = random.Random(seed), []
+    for token in range(tokens):
+        ancestors = draw.choice(masks[-5:]) if masks else 0
+        masks.append(ancestors | 1 << token % 64)
+    return masks
 
 
 class Case:
@@ -56,7 +73,29 @@ class Case:
         return result
 
 
-class DecodeCase(Case):
+class AbsorbedCase(Case):
+    def __init__(self, attention, q_lens, causal, padding, seed, logit_deviation):
+        config = attention.config
+        super().__init__(attention, q_lens, causal, padding, seed, config.latent_dim)
+        q = self.queries(config.latent_dim + config.rope_dim, logit_deviation)
+        self.q_latent = q[..., : config.latent_dim].contiguous()
+        self.q_rope = q[..., config.latent_dim :].contiguous()
+        self.scale = formats.new_scale(config, self.device)
+
+    def random_cache(self, is_unused, unused=NAN):
+        """`is_unused` is [pages, page_size]."""
+        config = self.config
+        rows = self.normal(*is_unused.shape, config.latent_dim + config.rope_dim)
+        if config.cache_format == "fp8_block":  # So that no block can pass for another.
+            for block in rows.split(formats.BLOCK, -1):
+                block *= self.normal(*is_unused.shape, 1).abs_().clamp_(0.3, 1.5)
+        if config.cache_format != "native" and math.isnan(unused):
+            unused = formats.NAN_BYTE
+        cache = formats.encode(config, rows, self.scale)
+        return cache.masked_fill_(is_unused[..., None].to(self.device), unused)
+
+
+class DecodeCase(AbsorbedCase):
     def __init__(
         self,
         attention,
@@ -69,15 +108,16 @@ class DecodeCase(Case):
         logit_deviation=1.5,
         table_width=None,
         unused=NAN,
+        tree=False,
     ):
         config = attention.config
-        super().__init__(attention, q_lens, causal, padding, seed, config.latent_dim)
+        super().__init__(attention, q_lens, causal, padding, seed, logit_deviation)
         self.max_q_len = max(q_lens, default=1)
         self.kv_lens = int32(kv_lens, self.device)
-        row = config.latent_dim + config.rope_dim
-        q = self.queries(row, logit_deviation)
-        self.q_latent = q[..., : config.latent_dim].contiguous()
-        self.q_rope = q[..., config.latent_dim :].contiguous()
+        masks = [
+            mask for n, size in enumerate(q_lens) for mask in random_tree(size * tree, seed + n)
+        ]
+        self.tree_mask = words(masks + [0] * padding, self.device) if tree else None
 
         width = table_width or max(kv_lens, default=0) // config.page_size + 2
         starts = torch.arange(width) * config.page_size
@@ -89,17 +129,15 @@ class DecodeCase(Case):
         self.block_table = table.to(self.device)
         page_fill = torch.zeros(len(pages) + 2, dtype=torch.int64).index_put((pages,), filled[used])
         tails = torch.arange(config.page_size) >= page_fill[:, None]
-        self.cache = self.normal(*tails.shape, row)
-        self.cache.masked_fill_(tails[..., None].to(self.device), unused)
+        self.cache = self.random_cache(tails, unused)
 
     def plan(self):
-        self.attention.plan(
-            self.q_indptr, self.kv_lens, self.block_table, self.max_q_len, self.causal
-        )
+        step = (self.q_indptr, self.kv_lens, self.block_table, self.max_q_len, self.causal)
+        self.attention.plan(*step, tree_mask=self.tree_mask)
 
     def decode(self):
         return self.attention.decode(
-            self.q_latent, self.q_rope, self.cache, out=self.out, lse=self.lse
+            self.q_latent, self.q_rope, self.cache, self.scale, out=self.out, lse=self.lse
         )
 
     def launch(self):
@@ -108,7 +146,35 @@ class DecodeCase(Case):
 
     def exact(self):
         step = (self.q_indptr, self.kv_lens, self.block_table, self.causal)
-        return oracle.decode(self.config, self.q_latent, self.q_rope, self.cache, *step)
+        inputs = (self.q_latent, self.q_rope, self.cache)
+        return oracle.decode(self.config, *inputs, *step, self.scale, self.tree_mask)
+
+
+class SparseCase(AbsorbedCase):
+    """Each token is a request. `gaps` is the share of its list that is negative."""
+
+    def __init__(
+        self, attention, tokens, top_k, *, gaps=0.0, seed=0, logit_deviation=1.5, unused=NAN
+    ):
+        super().__init__(attention, [1] * tokens, False, 0, seed, logit_deviation)
+        page_size, generator = self.config.page_size, seeded("cpu", seed)
+        slots = (2 * top_k // page_size + 3) * page_size
+        # The first and last slots belong to nobody: a kernel that clamps an index reads poison.
+        indices = torch.randint(1, slots - 1, (tokens, top_k), generator=generator)
+        indices[torch.rand(tokens, top_k, generator=generator) < gaps] = -1
+        is_unused = torch.ones(slots, dtype=torch.bool)
+        is_unused[indices[indices >= 0]] = False
+        self.indices = int32(indices, self.device)
+        self.cache = self.random_cache(is_unused.view(-1, page_size), unused)
+
+    def arguments(self):
+        return self.q_latent, self.q_rope, self.cache, self.indices, self.scale
+
+    def launch(self):
+        self.attention.sparse(*self.arguments(), out=self.out, lse=self.lse)
+
+    def exact(self):
+        return oracle.sparse(self.config, *self.arguments())
 
 
 class PrefillCase(Case):

@@ -53,5 +53,5 @@ def prefiller(request):
     ],
 )
 def ops(request):
-    """Each implementation of append, gather and merge."""
+    """Each implementation of the cache operations and merge."""
     return request.param

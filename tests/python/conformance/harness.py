@@ -1,11 +1,14 @@
 """What lets one test run on any kernel and device."""
 
+import gc
 from dataclasses import dataclass
 
 import pytest
 import torch
 
 import latentia as lt
+
+from .formats import NAN_BYTE
 
 NAN = float("nan")
 
@@ -57,11 +60,13 @@ def normal(generator, *shape, dtype=torch.bfloat16, deviation=1.0):
 
 
 def poisoned(*shape, like, dtype=None):
-    return like.new_full(shape, NAN, dtype=dtype)
+    return like.new_full(
+        shape, NAN_BYTE if (dtype or like.dtype) == torch.uint8 else NAN, dtype=dtype
+    )
 
 
 def bits(tensor):
-    return tensor.view({2: torch.int16, 4: torch.int32}[tensor.element_size()])
+    return tensor.view({1: torch.uint8, 2: torch.int16, 4: torch.int32}[tensor.element_size()])
 
 
 def assert_same_bits(got, expected):
@@ -83,10 +88,12 @@ def captured(function, device):
         return function
     graph = torch.cuda.CUDAGraph()
     with torch.cuda.stream(torch.cuda.Stream()):
+        gc.disable()  # Destroying an earlier graph would spoil the capture.
         graph.capture_begin()
         try:
             function()
         finally:
+            gc.enable()
             graph.capture_end()
     return graph.replay
 

@@ -6,11 +6,14 @@ import math
 
 import torch
 
+from .formats import real_values
+
 # Of a request: ‖out - exact‖ / ‖exact‖.
 RELATIVE_ERROR = {torch.bfloat16: 0.005, torch.float16: 0.001, torch.float32: 0.0001}
 # One row has fewer values to average over, but must not hide behind the request's others.
 ROW_ALLOWANCE = 4
 SCORES_AT_ONCE = 2**26
+MAX_TREE_TOKENS = 64
 
 
 def empty_result(tokens, heads, width, device):
@@ -18,7 +21,12 @@ def empty_result(tokens, heads, width, device):
     return out, torch.full((tokens, heads), -math.inf, dtype=torch.float64, device=device)
 
 
-def attend(q, k, v, scale, causal, out, lse):
+def softmax(scores):
+    """Zero in a row that sees no key."""
+    return scores.softmax(-1).masked_fill_(scores == -math.inf, 0)
+
+
+def attend(q, k, v, scale, causal, out, lse, tree=None):
     """One request. k and v are [S, H, D], or [S, D] if the heads share them."""
     queries, heads, keys = q.shape[0], q.shape[1], k.shape[0]
     if queries <= 0 or keys == 0:
@@ -33,15 +41,20 @@ def attend(q, k, v, scale, causal, out, lse):
         if causal and queries > 1:
             hidden = torch.ones(scores.shape[1:], dtype=torch.bool, device=q.device)
             scores.masked_fill_(hidden.triu(keys - queries + start + 1), -math.inf)
+        if tree is not None and queries <= MAX_TREE_TOKENS:
+            new = torch.arange(first_with_keys, queries, device=q.device)
+            scores[..., -len(new) :].masked_fill_(tree[rows, None] >> new & 1 == 0, -math.inf)
         lse[rows] = scores.logsumexp(-1).T
-        out[rows] = torch.einsum(f"hts,{stored}->thd", scores.softmax(-1), v)
+        out[rows] = torch.einsum(f"hts,{stored}->thd", softmax(scores), v)
 
 
 def row_ranges(indptr):
     return [slice(begin, end) for begin, end in itertools.pairwise(indptr.tolist())]
 
 
-def decode(config, q_latent, q_rope, cache, q_indptr, kv_lens, block_table, causal):
+def decode(
+    config, q_latent, q_rope, cache, q_indptr, kv_lens, block_table, causal, scale, tree_mask
+):
     out, lse = empty_result(*q_latent.shape, q_latent.device)
     q = torch.cat([q_latent, q_rope], -1)
     for rows, length, pages in zip(
@@ -49,8 +62,31 @@ def decode(config, q_latent, q_rope, cache, q_indptr, kv_lens, block_table, caus
     ):
         if length > 0:
             keys = cache[pages[: -(-length // config.page_size)]].flatten(0, 1)[:length]
+            keys = real_values(config, keys, scale)
             values = keys[:, : config.latent_dim]
-            attend(q[rows], keys, values, config.softmax_scale, causal, out[rows], lse[rows])
+            tree = None if tree_mask is None else tree_mask[rows]
+            attend(q[rows], keys, values, config.softmax_scale, causal, out[rows], lse[rows], tree)
+    return out, lse
+
+
+def sparse(config, q_latent, q_rope, cache, indices, scale):
+    out, lse = empty_result(*q_latent.shape, q_latent.device)
+    if indices.numel() == 0 or len(cache) == 0:
+        return out, lse
+    q = torch.cat([q_latent, q_rope], -1)
+    step = max(SCORES_AT_ONCE // (indices.shape[1] * q.shape[-1]), 1)
+    for start in range(0, len(q), step):
+        rows = slice(start, start + step)
+        skipped = (indices[rows] < 0) | (indices[rows] >= len(cache) * config.page_size)
+        slots = indices[rows].masked_fill(skipped, 0)
+        stored = cache[slots // config.page_size, slots % config.page_size]
+        keys = real_values(config, stored, scale).masked_fill_(skipped[..., None], 0)
+        scores = q[rows].double() @ keys.mT * config.softmax_scale
+        scores.masked_fill_(skipped[:, None], -math.inf)
+        out[rows], lse[rows] = (
+            softmax(scores) @ keys[..., : config.latent_dim],
+            scores.logsumexp(-1),
+        )
     return out, lse
 
 

@@ -8,7 +8,8 @@ import torch
 
 import latentia as lt
 
-from .cases import DecodeCase, PrefillCase
+from .cases import DecodeCase, PrefillCase, SparseCase
+from .formats import FORMATS
 from .harness import Target, assert_same_bits, captured, make_config
 from .test_prefill import HEAD_SIZES
 
@@ -20,6 +21,28 @@ def test_every_model_size_is_served(device, sizes, dtype):
     attention = lt.Attention(make_config(heads=4, dtype=dtype, **HEAD_SIZES[sizes]), device)
     DecodeCase(attention, [1, 2], [70, 9]).verify()
     PrefillCase(attention, [20, 2], [70, 9]).verify()
+
+
+@pytest.mark.parametrize("batch_invariant", [False, True])
+@pytest.mark.parametrize("cache_format", FORMATS)
+def test_every_option_is_served_at_every_model_size(device, cache_format, batch_invariant):
+    for sizes in HEAD_SIZES.values():
+        config = make_config(
+            heads=4, cache_format=cache_format, batch_invariant=batch_invariant, **sizes
+        )
+        attention = lt.Attention(config, device)
+        DecodeCase(attention, [1, 6], [70, 9], tree=True).verify()
+        SparseCase(attention, 2, 70).verify()
+        PrefillCase(attention, [20, 2], [70, 9]).verify()
+
+
+@pytest.mark.parametrize("cache_format", FORMATS)
+def test_the_self_check_passes_in_every_format(device, cache_format):
+    checks = lt.Attention(make_config(heads=2, cache_format=cache_format), device).self_check()
+    assert {(check.operation, check.failure) for check in checks} == {
+        ("decode", ""),
+        ("prefill", ""),
+    }
 
 
 def test_a_latent_without_a_rotary_part_is_served(device):

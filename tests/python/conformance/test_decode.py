@@ -7,7 +7,8 @@ import torch
 from hypothesis import Phase, assume, given, settings
 from hypothesis import strategies as st
 
-from .cases import DecodeCase
+from .cases import DecodeCase, SparseCase
+from .formats import FORMATS
 from .harness import assert_same_bits, count_differences, make_config
 
 LATENT_SIZES = [(512, 64), (256, 64), (256, 32), (512, 0)]
@@ -106,7 +107,7 @@ def test_forced_splits(decoder, splits):
     assert_same_bits(case.verify(), case.run())
 
 
-@settings(max_examples=20, phases=[Phase.generate])
+@settings(max_examples=30, phases=[Phase.generate])
 @given(data=st.data())
 def test_random_batches(decoder, data):
     latent_dim, rope_dim = data.draw(st.sampled_from(LATENT_SIZES))
@@ -117,16 +118,27 @@ def test_random_batches(decoder, data):
         "dtype": data.draw(st.sampled_from([torch.bfloat16, torch.float16])),
         "page_size": data.draw(st.sampled_from([1, 3, 8, 16, 24, 32, 64, 100, 128, 192])),
         "force_splits": data.draw(st.sampled_from([0, 0, 1, 3])),
+        "cache_format": data.draw(st.sampled_from(FORMATS)),
+        "batch_invariant": data.draw(st.booleans()),
         "max_tokens": 100,
     }
-    assume(decoder.refusal(make_config(**fields)) is None)
+    if decoder.refusal(make_config(**fields)):
+        fields |= {"cache_format": "native", "dtype": torch.bfloat16}
     request = st.tuples(st.integers(0, 9), st.integers(0, decoder.size(5000, 200)))
     requests = data.draw(st.lists(request, min_size=1, max_size=decoder.size(10, 4)))
-    DecodeCase(
-        decoder.attention(**fields),
-        *zip(*requests, strict=True),
-        causal=data.draw(st.booleans()),
-        padding=data.draw(st.integers(0, 3)),
-        logit_deviation=data.draw(st.sampled_from([0.1, 1.5, 20])),
-        seed=data.draw(st.integers(0, 1000)),
-    ).verify()
+    assume(decoder.refusal(make_config(**fields)) is None)
+    attention = decoder.attention(**fields)
+    inputs = {
+        "logit_deviation": data.draw(st.sampled_from([0.1, 1.5, 20])),
+        "seed": data.draw(st.integers(0, 1000)),
+    }
+    mask = data.draw(st.sampled_from(["causal", "tree", "none", "sparse"]))
+    if mask == "sparse":
+        gaps = data.draw(st.sampled_from([0, 0.2, 0.99]))
+        SparseCase(attention, *requests[0], gaps=gaps, **inputs).verify()
+    else:
+        masks = {"causal": mask != "none", "tree": mask == "tree"}
+        padding = data.draw(st.integers(0, 3))
+        DecodeCase(
+            attention, *zip(*requests, strict=True), padding=padding, **masks, **inputs
+        ).verify()

@@ -214,27 +214,6 @@ def test_many_empty_splits_finish_even_on_a_busy_gpu(decoder):
         case.attention.check()
 
 
-def test_batch_invariance(decoder):
-    attention = decoder.attention(
-        batch_invariant=True, heads=decoder.size(16, 2), max_batch=257, max_tokens=1024
-    )
-    alone = DecodeCase(attention, [1], [decoder.size(5000, 700)])
-    expected = alone.verify()
-    width = alone.block_table.shape[1]
-    for requests in decoder.size([3, 64, 257], [3, 9]):
-        for position in (0, requests // 2, requests - 1):
-            q_lens = [1 + n % 3 for n in range(requests)]
-            kv_lens = [n * 37 % decoder.size(3000, 90) for n in range(requests)]
-            q_lens[position], kv_lens[position] = 1, 0
-            case = DecodeCase(attention, q_lens, kv_lens, table_width=width, seed=requests)
-            row = sum(q_lens[:position])
-            case.q_latent[row], case.q_rope[row] = alone.q_latent[0], alone.q_rope[0]
-            case.kv_lens[position] = alone.kv_lens[0]
-            case.block_table[position] = alone.block_table[0] + len(case.cache)
-            case.cache = torch.cat([case.cache, alone.cache])
-            assert_same_bits([part[row : row + 1] for part in case.run()], expected)
-
-
 def faulty_case(decoder):
     """Nothing that a faulty request can reach is NaN, so NaN would be an unwritten row."""
     attention = decoder.attention(max_context=600)

@@ -195,24 +195,6 @@ def test_long_prefills_finish_on_a_busy_gpu(prefiller):
         assert_same_bits((case.out, case.lse), first)
 
 
-def test_batch_invariance(prefiller):
-    attention = prefiller.attention(batch_invariant=True, heads=2, max_batch=257, max_tokens=4096)
-    keys = prefiller.size(5000, 400)
-    alone = PrefillCase(attention, [9], [keys])
-    expected = alone.verify()
-    for requests in prefiller.size([3, 64, 257], [3, 9]):
-        for position in (0, requests // 2, requests - 1):
-            q_lens = [n % 13 for n in range(requests)]
-            kv_lens = [n * 37 % 190 for n in range(requests)]
-            q_lens[position], kv_lens[position] = 9, keys
-            case = PrefillCase(attention, q_lens, kv_lens, seed=requests)
-            rows = oracle.row_ranges(case.q_indptr)[position]
-            own = oracle.row_ranges(case.kv_indptr)[position]
-            case.q[rows] = alone.q
-            case.k_nope[own], case.k_rope[own], case.v[own] = alone.k_nope, alone.k_rope, alone.v
-            assert_same_bits([part[rows] for part in case.run()], expected)
-
-
 def test_chunks_of_context_merge_to_the_whole(prefiller):
     """The short requests have no keys in the later chunks."""
     attention = prefiller.attention(heads=prefiller.size(16, 4))
@@ -267,6 +249,7 @@ def test_random_batches(prefiller, data):
     fields = HEAD_SIZES[data.draw(st.sampled_from(list(HEAD_SIZES)))] | {
         "heads": data.draw(st.integers(1, prefiller.size(40, 3))),
         "dtype": data.draw(st.sampled_from([torch.bfloat16, torch.float16])),
+        "batch_invariant": data.draw(st.booleans()),
         "max_tokens": 5000,
     }
     assume(prefiller.refusal(make_config(**fields)) is None)
