@@ -36,6 +36,7 @@ const Variant* find_variant(const Config& config) {
 
 std::optional<std::string> refusal(const Config& config, const DeviceInfo& device) {
   if (auto reason = common_refusal(config, device)) return reason;
+  if (config.cache_format != CacheFormat::native) return "cache_format must be 'native'";
   if (find_variant(config) != nullptr) return std::nullopt;
   return message("(latent_dim, rope_dim) is (", config.latent_dim, ", ", config.rope_dim,
                  "); it must be (512, 64), (256, 64), (256, 32) or (512, 0)");
@@ -92,7 +93,10 @@ class PortableDecode final : public DecodeKernel {
     load_kernel(kernel_, shared_bytes(context.config, kMostDecodeRows));
   }
 
-  void plan(const Batch& batch, Stream stream) override { planner_.plan(batch, stream); }
+  void plan(const Batch& batch, Stream stream) override {
+    if (batch.tree_mask.data != nullptr) throw Error("this kernel takes no tree_mask");
+    planner_.plan(batch, stream);
+  }
 
   void decode(const Batch& batch, const DecodeArgs& args, Stream stream) override {
     const DecodeParams params = planner_.params(batch, args);
