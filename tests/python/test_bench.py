@@ -49,7 +49,8 @@ def save(path, times, device=H100):
 
 def test_every_gpu_case_has_peers_on_both_cards_and_on_no_other():
     selected = cases.select_cases(["decode", "prefill"], [], [])
-    assert len(selected) == 27 + 9
+    selected += cases.select_cases(["sparse"], ["sparse"], [])
+    assert len(selected) == 27 + 9 + 5
     trace = [441_842, *[0] * 31, 779_989 - 441_842, *[0] * 31]
     for case in selected:
         assert cases.recorded_peers(H100, case, trace)
@@ -69,6 +70,15 @@ def test_lengths():
     ("shape", "flops", "size"),
     [
         ("batch=2,heads=3,q_len=2,kv_len=5", 2 * 10 * 2 * 3 * 1088, 2 * (10 * 576 + 12 * 1088)),
+        ("heads=1,kv_len=5,cache=fp8", 2 * 5 * 1088, 5 * 576 + 2 * 1088),
+        ("heads=1,q_len=64,kv_len=70,tree=1", 2 * 64 * 70 * 1088, 2 * (70 * 576 + 64 * 1088)),
+        ("heads=1,q_len=7,kv_len=3,tree=1", 2 * 7 * 3 * 1088, 2 * (3 * 576 + 7 * 1088)),
+        (
+            "operation=sparse,heads=1,kv_len=90,top_k=7,cache=fp8_block",
+            2 * 7 * 1088,
+            7 * 656 + 2176,
+        ),
+        ("operation=sparse,heads=1,q_len=2,kv_len=5", 2 * 10 * 1088, 2 * (5 * 576 + 2 * 1088)),
         ("operation=prefill,heads=1,q_len=2,kv_len=5", 2 * 320 * (4 + 5), 2 * 7 * 320),
         ("operation=prefill,heads=1,q_len=5,kv_len=2", 2 * 320 * (1 + 2), 2 * 7 * 320),
         ("operation=prefill,heads=1,q_len=2,kv_len=5,causal=0", 2 * 320 * 10, 2 * 7 * 320),
@@ -135,6 +145,20 @@ def test_a_wrong_output_fails_its_case_alone(bench, monkeypatch, damage, cause):
     assert (status, wrong["status"], right["status"]) == (1, "failed", "ok")
     assert wrong["measurement"] is None
     assert cause in wrong["note"]
+
+
+@pytest.mark.parametrize("device", DEVICES)
+def test_a_variant_is_timed_against_its_base(bench, monkeypatch, device):
+    small = [replace(case, batch=2, kv_len=40) for case in cases.listed_cases()]
+    monkeypatch.setattr(cases, "listed_cases", lambda: small)
+    names = ("tp8-bulk", "fp8-*tp8-bulk", "tree-chain-8", "invariant-eight-2k", "16-heads-*")
+    status, out, _ = bench("--device", device, "--case", *names, "--no-baselines", "--json")
+    document = json.loads(out)
+    assert status == 0, document
+    base, *variants = (result["measurement"] for result in document["results"])
+    assert [found["base_time"] == base["time"] for found in variants[:2]] == [True, True]
+    speedups = [found["base_time"] / found["time"] for found in variants]
+    assert [group["base_speedup"] for group in document["groups"][1:]] == pytest.approx(speedups)
 
 
 def test_trace_cases_need_a_trace(bench, tmp_path):
@@ -214,6 +238,8 @@ def test_a_damaged_run_is_refused(bench, tmp_path, before, after, cause):
     [
         (["--case", "nothing"], "no case has the name 'nothing'"),
         (["--shape", "size=1"], "no field 'size'"),
+        (["--shape", "top_k=5"], "needs operation=sparse"),
+        (["--shape", "tree=1,q_len=65"], "at most 64"),
         (["--shape", "batch=0"], "batch is '0'"),
         (["--shape", "batch=2000000"], "must fit"),
         (["--backend", "fastest"], "--backend is 'fastest'"),

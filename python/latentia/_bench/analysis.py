@@ -21,6 +21,7 @@ class Group:
     cases: int
     peer_speedup: float | None
     baseline_speedup: float | None
+    base_speedup: float | None
     floor_fraction: float | None
 
 
@@ -56,6 +57,7 @@ def groups(run: Run) -> list[Group]:
                 sizes[name],
                 _mean(member.peer_speedup for member in members),
                 _mean(member.baseline_speedup for member in members),
+                _mean(member.base_speedup for member in members),
                 _mean(member.floor / member.time for member in members),
             )
         )
@@ -101,7 +103,14 @@ def document(run: Run, changes: Iterable[Change] = ()) -> dict[str, Any]:
     fields = asdict(run)
     for result, entry in zip(run.results, fields["results"], strict=True):
         if result.measurement is not None:
-            derived = ("gb_per_s", "tflops", "peer_speedup", "baseline_speedup", "choice_slowdown")
+            derived = (
+                "gb_per_s",
+                "tflops",
+                "peer_speedup",
+                "baseline_speedup",
+                "base_speedup",
+                "choice_slowdown",
+            )
             entry["measurement"] |= {name: getattr(result.measurement, name) for name in derived}
     return {
         "version": VERSION,

@@ -22,7 +22,7 @@ def baselines(workload: Workload) -> Iterator[Baseline]:
     on_cpu = workload.device.type == "cpu"
     # Without bfloat16 instructions, converting first is PyTorch's faster form.
     dtypes = {"": workload.config.dtype, ", float32": torch.float32}
-    if case.lengths != "same":
+    if case.lengths != "same" or case.operation == "sparse" or case.cache != "native":
         return
     if isinstance(workload, DecodeWorkload):
         if on_cpu and (case.q_len == 1 or not case.causal):

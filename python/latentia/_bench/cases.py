@@ -5,6 +5,7 @@ import fnmatch
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from importlib import resources
+from typing import Any
 
 from latentia._core import Error
 
@@ -12,12 +13,31 @@ from latentia._core import Error
 _RECORDED_TRACE_KEYS = {32: 441_842, 64: 779_989}
 _MOST_ROWS = 2**27  # 144 GiB of cache in each input set.
 _SKEW = 128
-_SIZES = ("batch", "heads", "q_len", "kv_len", "page")
+_SIZES = ("batch", "heads", "q_len", "kv_len", "page", "top_k")
+_FLAGS = ("causal", "tree", "invariant")
 _CHOICES = {
-    "operation": ("decode", "prefill"),
+    "operation": ("decode", "prefill", "sparse"),
     "lengths": ("same", "ramp", "skew", "trace"),
-    "causal": ("0", "1"),
+    "cache": ("native", "fp8", "fp8_block"),
+    **dict.fromkeys(_FLAGS, ("0", "1")),
 }
+_DEFAULT_TOP_K = 2048
+
+SUITES = ("decode", "prefill", "fp8", "tree", "invariant", "sparse", "cpu")
+
+_FEW_HEADS = ("tp8-bulk", "tp8-ragged", "kimi-tp8", "trace-tp8")
+_DECODE_GROUPS = ("bandwidth", "compute", "latency", "pages")
+# Cases with one thing changed, each timed against its base: the suite, the group, the prefix of the
+# names, the bases by name or group, and the change.
+_VARIANTS: tuple[tuple[str, str, str, Sequence[str], Mapping[str, Any]], ...] = (
+    ("fp8", "fp8-bandwidth", "fp8", _FEW_HEADS, {"cache": "fp8"}),
+    ("fp8", "fp8-block-bandwidth", "fp8-block", _FEW_HEADS, {"cache": "fp8_block"}),
+    ("fp8", "fp8-compute", "fp8", ["compute"], {"cache": "fp8"}),
+    ("fp8", "fp8-block-compute", "fp8-block", ["compute"], {"cache": "fp8_block"}),
+    ("tree", "tree", "tree", ["r1-tp8-mtp3", "chain"], {"tree": True}),
+    ("invariant", "invariant", "invariant", _DECODE_GROUPS, {"invariant": True}),
+    ("sparse", "sparse-16-heads", "16-heads", ["sparse-kimi-dp"], {"heads": 16}),
+)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -33,6 +53,12 @@ class Case:
     lengths: str = "same"
     page: int = 64
     causal: bool = True
+    top_k: int = 0
+    cache: str = "native"
+    tree: bool = False
+    invariant: bool = False
+    base: str = ""
+    """The name of the listed case that this one varies."""
 
     def key_lengths(self, trace: Sequence[int] = ()) -> list[int]:
         if self.lengths != "trace":
@@ -40,7 +66,7 @@ class Case:
         return list(trace[: self.batch])
 
     def query_lengths(self) -> list[int]:
-        if self.operation == "decode":
+        if self.operation != "prefill":
             return [self.q_len] * self.batch
         return self._spread(self.q_len)
 
@@ -56,7 +82,9 @@ class Case:
         parts = [f"b{self.batch}", f"h{self.heads}", f"q{self.q_len}", f"k{self.kv_len}"]
         parts += [self.lengths] * (self.lengths != "same")
         parts += [f"page{self.page}"] * (self.page != Case.page)
-        parts += ["unmasked"] * (not self.causal)
+        parts += [f"top{self.top_k}"] if self.top_k else ["unmasked"] * (not self.causal)
+        parts += [self.cache] * (self.cache != Case.cache)
+        parts += ["tree"] * self.tree + ["invariant"] * self.invariant
         return replace(self, group=f"custom-{self.operation}", name="-".join(parts))
 
 
@@ -67,14 +95,27 @@ def _rows(name: str) -> list[dict[str, str]]:
 
 def _case(fields: Mapping[str, str]) -> Case:
     typed = {
-        key: int(text) if key in _SIZES else text == "1" if key == "causal" else text
+        key: int(text) if key in _SIZES else text == "1" if key in _FLAGS else text
         for key, text in fields.items()
     }
     return Case(**typed)  # type: ignore[arg-type]
 
 
 def listed_cases() -> list[Case]:
-    return [_case(row) for row in _rows("cases.csv")]
+    plain = [_case(row) for row in _rows("cases.csv")]
+    variants = [
+        replace(
+            case, suite=suite, group=group, name=f"{prefix}-{case.name}", base=case.name, **change
+        )
+        for suite, group, prefix, bases, change in _VARIANTS
+        for case in plain
+        if case.name in bases or case.group in bases
+    ]
+    return sorted(plain + variants, key=lambda case: SUITES.index(case.suite))
+
+
+def base_of(variant: Case) -> Case:
+    return next(case for case in listed_cases() if case.name == variant.base)
 
 
 def select_cases(suites: Iterable[str], groups: Sequence[str], names: Sequence[str]) -> list[Case]:
@@ -109,7 +150,14 @@ def parse_shape(text: str) -> Case:
     if fields.get("operation") == "prefill":
         fields.setdefault("q_len", fields.get("kv_len", str(Case.kv_len)))
         fields.setdefault("kv_len", fields["q_len"])
-    return _case(fields).named_by_shape()
+    if fields.get("operation") == "sparse":
+        fields = {"top_k": str(_DEFAULT_TOP_K), **fields, "causal": "0"}
+    elif "top_k" in fields:
+        raise Error("top_k needs operation=sparse")
+    case = _case(fields)
+    if case.tree and (case.operation != "decode" or not case.causal or case.q_len > 64):
+        raise Error("a tree needs a causal decode with a q_len of at most 64")
+    return case.named_by_shape()
 
 
 def sweep(shapes: Iterable[Case], batches: Sequence[int], heads: Sequence[int]) -> list[Case]:

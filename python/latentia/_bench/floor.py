@@ -42,6 +42,6 @@ def measure_rates(pool: RandomPool) -> Rates:
 def floor_microseconds(workload: Workload, rates: Rates) -> float:
     times = [workload.bytes_moved / rates.read_gb_per_s / 1e3, workload.flops / rates.tflops / 1e6]
     if isinstance(workload, DecodeWorkload):
-        caches = workload.cache.flatten(1)[:, : workload.cache_values]
+        caches = workload.cache.flatten(1).view(torch.uint8)[:, : workload.cache_bytes // 16 * 16]
         times.append(_read_time(caches, workload.device))
     return max(times)

@@ -78,6 +78,8 @@ def _group_sections(group: str, members: dict[Case, Measurement], wide: bool) ->
             ("Over peers", lambda found: _ratio(found.peer_speedup)),
             *(baselines if len(baselines) == 1 else []),
             ("Over PyTorch", lambda found: _ratio(found.baseline_speedup)),
+            ("Base case", lambda found: _time(found.base_time)),
+            ("Over base", lambda found: _ratio(found.base_speedup)),
         ],
     )
     if len(baselines) > 1:
@@ -98,7 +100,7 @@ def _sections(run: Run, changes: Sequence[Change], wide: bool) -> list[Section]:
     sections += [
         Section(
             "Geometric means",
-            ["Group", "Cases", "Over peers", "Over PyTorch", "Floor / time"],
+            ["Group", "Cases", "Over peers", "Over PyTorch", "Over base", "Floor / time"],
             [
                 [
                     group.name,
@@ -106,6 +108,7 @@ def _sections(run: Run, changes: Sequence[Change], wide: bool) -> list[Section]:
                     + " (partial)" * (group.measured < group.cases),
                     _ratio(group.peer_speedup),
                     _ratio(group.baseline_speedup),
+                    _ratio(group.base_speedup),
                     _ratio(group.floor_fraction),
                 ]
                 for group in summaries
@@ -150,6 +153,8 @@ def _preamble(run: Run) -> list[str]:
         )
     if any(found.peers for found in run.measured().values()):
         lines.append("The peers' times were recorded separately, on the same model of card.")
+    if any(found.base_time for found in run.measured().values()):
+        lines.append("A base case is the one named after the prefix, timed in the same run.")
     return lines
 
 

@@ -38,6 +38,8 @@ class Measurement:
     """Timed in this run."""
     kernels: dict[str, float] = field(default_factory=dict)
     """Every eligible kernel, if that was asked for."""
+    base_time: float | None = None
+    """Of the case that this one varies, timed in this run."""
 
     @property
     def gb_per_s(self) -> float:
@@ -54,6 +56,10 @@ class Measurement:
     @property
     def baseline_speedup(self) -> float | None:
         return min(self.baselines.values()) / self.time if self.baselines else None
+
+    @property
+    def base_speedup(self) -> float | None:
+        return self.base_time / self.time if self.base_time else None
 
     @property
     def choice_slowdown(self) -> float | None:

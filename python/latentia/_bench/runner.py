@@ -10,7 +10,7 @@ import torch
 
 import latentia as lt
 from latentia._bench.baselines import baselines
-from latentia._bench.cases import Case, recorded_peers
+from latentia._bench.cases import Case, base_of, recorded_peers
 from latentia._bench.floor import floor_microseconds, measure_rates
 from latentia._bench.results import Measurement, Result, Run
 from latentia._bench.timing import DEFAULT_REPEATS, Call, time_calls, time_on_host
@@ -53,6 +53,7 @@ class Runner:
         self._device = device
         self._options = options
         self._pool = RandomPool(device)
+        self._times: dict[Case, float] = {}
         on_gpu = device.type == "cuda"
         self.run = Run(
             device=_device_name(device),
@@ -96,8 +97,10 @@ class Runner:
         options = self._options
         if self.run.rates is None:
             self.run.rates = measure_rates(self._pool)
+        base_time = self._base_time(case) if case.base else None
         workload = make_workload(case, self._pool, trace=options.trace)
         timed = workload.measure(options.backend, options.repeats)
+        self._times[case] = timed.microseconds
         measurement = Measurement(
             kernel=timed.kernel,
             time=timed.microseconds,
@@ -106,12 +109,20 @@ class Runner:
             flops=workload.flops,
             error=timed.error,
             peers=recorded_peers(self.run.device, case, options.trace),
+            base_time=base_time,
         )
         failures = self._time_kernels(workload, measurement) if options.all_kernels else []
         notes = self._time_baselines(workload, measurement) if options.baselines else []
         return Result(
             case, "failed" if failures else "ok", measurement, "; ".join(failures + notes)
         )
+
+    def _base_time(self, variant: Case) -> float:
+        base, options = base_of(variant), self._options
+        if base not in self._times:
+            workload = make_workload(base, self._pool, trace=options.trace)
+            self._times[base] = workload.measure(options.backend, options.repeats).microseconds
+        return self._times[base]
 
     def _time_kernels(self, workload: Workload, measurement: Measurement) -> list[str]:
         failures = []

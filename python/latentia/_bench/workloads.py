@@ -1,10 +1,11 @@
 """A case's inputs, the calls to time on them, and the check of their outputs."""
 
+import ctypes
 import itertools
 import math
 import random
 from abc import ABC, abstractmethod
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property, partial
 
@@ -17,6 +18,9 @@ from latentia._bench.timing import DEFAULT_REPEATS, Call, time_calls
 
 WORKING_SET_BYTES = 300 * 2**20
 _DEEPSEEK_V3_SCALE = 0.135234
+_FP8_SCALE = 0.02
+_VALUES_PER_SCALE = 128
+_DECODE_SETS = range(4, 257)
 _TOLERANCE = 0.005
 _SAMPLED_REQUESTS = 6
 _SAMPLED_TOKENS = 32
@@ -104,6 +108,8 @@ class Workload(ABC):
             base,
             heads=case.heads,
             page_size=case.page,
+            cache_format=base.cache_format if case.cache == "native" else case.cache,
+            batch_invariant=base.batch_invariant or case.invariant,
             max_batch=max(base.max_batch, case.batch),
             max_tokens=max(base.max_tokens, self.tokens),
             max_context=max(base.max_context, *self.key_lengths),
@@ -123,9 +129,9 @@ class Workload(ABC):
         """Head indices, and their queries, keys and values as ``[heads or 1, rows, size]``."""
 
     def attention(self, backend: str = "auto") -> lt.Attention:
-        if self.case.operation == "decode":
-            return lt.Attention(self.config, self.device, decode_backend=backend)
-        return lt.Attention(self.config, self.device, prefill_backend=backend)
+        if self.case.operation == "prefill":
+            return lt.Attention(self.config, self.device, prefill_backend=backend)
+        return lt.Attention(self.config, self.device, decode_backend=backend)
 
     def eligible_kernels(self) -> list[str]:
         """All that can run the case, but for the reference, which is far too slow to time."""
@@ -135,7 +141,7 @@ class Workload(ABC):
         return [
             report.name
             for report in reports
-            if report.operation == self.case.operation
+            if (report.operation == "prefill") == (self.case.operation == "prefill")
             and report.verdict != "unsupported"
             and report.backend != "reference"
         ]
@@ -161,11 +167,16 @@ class Workload(ABC):
         return torch.tensor(offsets, dtype=torch.int32, device=self.device)
 
     def _take(
-        self, pool: RandomPool, shapes: Sequence[Sequence[int]], value_dim: int, sets: range
+        self,
+        pool: RandomPool,
+        shapes: Sequence[Sequence[int]],
+        value_dim: int,
+        sets: range,
+        other_bytes: int = 0,
     ) -> list[Tensor]:
         """Takes the inputs, in a number of sets from `sets`, and makes each set's outputs."""
         dtype = self.config.dtype
-        set_bytes = sum(map(math.prod, shapes)) * dtype.itemsize
+        set_bytes = sum(map(math.prod, shapes)) * dtype.itemsize + other_bytes
         count = min(max(WORKING_SET_BYTES // set_bytes + 1, sets[0]), sets[-1])
         inputs = pool.take(count, shapes, dtype)
         rows = (count, self.tokens, self.case.heads)
@@ -177,19 +188,23 @@ class Workload(ABC):
         self.out[-1].fill_(math.nan)
         self.lse[-1].fill_(math.nan)
 
+    def _hidden(self, request: int, rows: Tensor) -> Tensor:
+        """Which of a request's keys some of its tokens do not see."""
+        keys = self.key_lengths[request]
+        last_visible = rows + (keys - self.query_lengths[request] if self.case.causal else keys)
+        return torch.arange(keys, device=self.device) > last_visible[:, None]
+
     def _samples(self) -> Iterator[_Sample]:
         longest = self.key_lengths.index(max(self.key_lengths))
         for request in _sample(self.case.batch, _SAMPLED_REQUESTS, longest):
-            query_count, key_count = self.query_lengths[request], self.key_lengths[request]
-            rows = torch.tensor(_sample(query_count, _SAMPLED_TOKENS), device=self.device)
+            rows = torch.tensor(
+                _sample(self.query_lengths[request], _SAMPLED_TOKENS), device=self.device
+            )
             tokens = rows + self.q_indptr[request]
             heads, *operands = self._last_set(request, tokens)
             queries, keys, values = (operand.double().squeeze(0) for operand in operands)
             scores = queries @ keys.mT * self.config.softmax_scale
-            if self.case.causal:
-                last_visible = rows + (key_count - query_count)
-                hidden = torch.arange(key_count, device=self.device) > last_visible[:, None]
-                scores.masked_fill_(hidden, -math.inf)
+            scores.masked_fill_(self._hidden(request, rows), -math.inf)
             out = scores.softmax(-1).nan_to_num_(0) @ values  # A row without keys is zero.
             shape = (len(heads), len(rows))
             out, lse = out.view(*shape, -1), scores.logsumexp(-1).view(shape)
@@ -220,30 +235,80 @@ class Workload(ABC):
         return worst
 
 
+def _binary_tree(tokens: int) -> list[int]:
+    """Each token's ancestors and itself, as the bits of an int64."""
+    masks = [1]
+    for token in range(1, tokens):
+        masks.append(masks[(token - 1) // 2] | 1 << token)
+    return [ctypes.c_int64(mask).value for mask in masks]
+
+
 class DecodeWorkload(Workload):
     def _make_inputs(self, pool: RandomPool) -> None:
         case, config = self.case, self.config
         row = config.latent_dim + config.rope_dim
         page_counts = [-(-length // case.page) for length in self.key_lengths]
         pages = sum(page_counts)
-        self.cache, self.q = self._take(
-            pool,
-            [(pages, case.page, row), (self.tokens, case.heads, row)],
-            config.latent_dim,
-            range(4, 257),
-        )
+        shapes = [(self.tokens, case.heads, row), (pages, case.page, row)]
+        self.scale = None
+        if config.cache_format == "native":
+            self.q, self.cache = self._take(pool, shapes, config.latent_dim, _DECODE_SETS)
+        else:
+            if config.cache_format == "fp8":
+                self.scale = torch.tensor(_FP8_SCALE, device=self.device)
+            cache = self._quantised(*pool.take(1, shapes[1:], config.dtype))
+            (self.q,) = self._take(pool, shapes[:1], config.latent_dim, _DECODE_SETS, cache.nbytes)
+            self.cache = cache.repeat(len(self.q), 1, 1, 1)
         self.kv_lens = torch.tensor(self.key_lengths, dtype=torch.int32, device=self.device)
         columns = torch.arange(max(page_counts), device=self.device)
         used = columns * case.page < self.kv_lens[:, None]
         generator = torch.Generator(self.device).manual_seed(0)
         order = torch.randperm(pages, dtype=torch.int32, device=self.device, generator=generator)
         self.block_table = torch.full_like(used, -1, dtype=torch.int32).masked_scatter_(used, order)
+        self.tree_mask = None
+        if case.tree:
+            self.tree_mask = torch.tensor(_binary_tree(case.q_len) * case.batch, device=self.device)
+        self._count_work(self.keys * case.q_len, self.keys)
 
-        row_values = row + config.latent_dim
-        self.flops = 2 * self.keys * case.q_len * case.heads * row_values
-        self.cache_values = self.keys * row
-        values = self.cache_values + self.tokens * case.heads * row_values
-        self.bytes_moved = values * config.dtype.itemsize
+    def _count_work(self, pairs: int, keys_read: int) -> None:
+        config = self.config
+        row_values = 2 * config.latent_dim + config.rope_dim
+        self.flops = 2 * pairs * config.heads * row_values
+        self.cache_bytes = keys_read * config.cache_row_bytes
+        query_bytes = self.tokens * config.heads * row_values * config.dtype.itemsize
+        self.bytes_moved = self.cache_bytes + query_bytes
+
+    def _quantised(self, values: Tensor) -> Tensor:
+        writer = lt.Attention(replace(self.config, max_batch=1, max_tokens=1), self.device)
+        cache, rows = writer.new_cache(values.shape[1]), values.flatten(0, 2)
+        slots = torch.arange(len(rows), device=self.device)
+        latent, rope = self._parts(rows)
+        writer.append(cache, latent, rope, slots, self.scale)
+        return cache
+
+    def _parts(self, rows: Tensor) -> tuple[Tensor, Tensor]:
+        return rows[..., : self.config.latent_dim], rows[..., self.config.latent_dim :]
+
+    def _real_values(self, rows: Tensor) -> Tensor:
+        if self.config.cache_format == "native":
+            return rows
+        values = rows.view(torch.float8_e4m3fn).double()
+        if self.scale is not None:
+            return values * self.scale
+        size, rope_bytes = self.config.latent_dim, 2 * self.config.rope_dim
+        scales, rope = rows[:, size:].split([rows.shape[1] - size - rope_bytes, rope_bytes], 1)
+        scales = scales.flatten().view(torch.float32).view(len(rows), -1)
+        latent = values[:, :size] * scales.repeat_interleave(_VALUES_PER_SCALE, 1)[:, :size]
+        return torch.cat(
+            [latent, rope.flatten().view(torch.bfloat16).view(len(rows), rope_bytes // 2)], 1
+        )
+
+    def _hidden(self, request: int, rows: Tensor) -> Tensor:
+        hidden = super()._hidden(request, rows)
+        if self.tree_mask is not None:
+            drafts = torch.arange(self.case.q_len, device=self.device)[-hidden.shape[1] :]
+            hidden[:, -len(drafts) :] |= self.tree_mask[rows, None] >> drafts & 1 == 0
+        return hidden
 
     def plan(self, attention: lt.Attention) -> None:
         attention.plan(
@@ -252,24 +317,51 @@ class DecodeWorkload(Workload):
             self.block_table,
             max_q_len=self.case.q_len,
             causal=self.case.causal,
+            tree_mask=self.tree_mask,
         )
 
     def calls(self, attention: lt.Attention) -> list[Call]:
         self.plan(attention)
-        parts = self.q.split([self.config.latent_dim, self.config.rope_dim], dim=-1)
+        return self._for_each_set(attention.decode)
+
+    def _for_each_set(self, attend: Callable[..., object]) -> list[Call]:
         return [
-            partial(attention.decode, q_latent, q_rope, cache, out=out, lse=lse)
-            for q_latent, q_rope, cache, out, lse in zip(
-                *parts, self.cache, self.out, self.lse, strict=True
-            )
+            partial(attend, *self._parts(q), cache, scale=self.scale, out=out, lse=lse)
+            for q, cache, out, lse in zip(self.q, self.cache, self.out, self.lse, strict=True)
         ]
 
     def _last_set(self, request: int, tokens: Tensor) -> tuple[Tensor, Tensor, Tensor, Tensor]:
         length = self.key_lengths[request]
         pages = self.block_table[request, : -(-length // self.case.page)]
-        keys = self.cache[-1][pages].flatten(0, 1)[None, :length]
+        keys = self._real_values(self.cache[-1][pages].flatten(0, 1)[:length])[None]
         heads = torch.arange(self.case.heads, device=self.device)
         return heads, self.q[-1][tokens].transpose(0, 1), keys, keys[..., : self.config.latent_dim]
+
+
+class SparseWorkload(DecodeWorkload):
+    """Each token has its own distinct random keys among its request's."""
+
+    def _make_inputs(self, pool: RandomPool) -> None:
+        super()._make_inputs(pool)
+        case, generator = self.case, torch.Generator(self.device).manual_seed(0)
+        self._chosen = []
+        self.indices = self.kv_lens.new_full((case.batch, case.q_len, case.top_k), -1)
+        for length, pages, slots in zip(
+            self.key_lengths, self.block_table, self.indices, strict=True
+        ):
+            draws = torch.rand(case.q_len, length, device=self.device, generator=generator)
+            keys = draws.topk(min(case.top_k, length)).indices
+            slots[:, : keys.shape[1]] = pages[keys // case.page] * case.page + keys % case.page
+            self._chosen.append(keys)
+        listed = self.indices[self.indices >= 0]
+        self._count_work(len(listed), len(listed.unique()))
+
+    def calls(self, attention: lt.Attention) -> list[Call]:
+        return self._for_each_set(partial(attention.sparse, indices=self.indices.flatten(0, 1)))
+
+    def _hidden(self, request: int, rows: Tensor) -> Tensor:
+        hidden = rows.new_ones(len(rows), self.key_lengths[request], dtype=torch.bool)
+        return hidden.scatter_(1, self._chosen[request][rows], False)
 
 
 def _unmasked_pairs(queries: int, keys: int, causal: bool) -> int:
@@ -331,5 +423,9 @@ def make_workload(
     case: Case, pool: RandomPool, base_config: lt.Config | None = None, trace: Sequence[int] = ()
 ) -> Workload:
     """Its inputs are views of the pool. `base_config` gives head sizes, dtype and scale."""
-    kind = DecodeWorkload if case.operation == "decode" else PrefillWorkload
-    return kind(case, pool, base_config, trace)
+    kinds: dict[str, type[Workload]] = {
+        "decode": DecodeWorkload,
+        "prefill": PrefillWorkload,
+        "sparse": SparseWorkload,
+    }
+    return kinds[case.operation](case, pool, base_config, trace)

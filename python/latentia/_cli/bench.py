@@ -24,7 +24,7 @@ from latentia._cli._common import (
     stdout,
 )
 
-_SUITES = ("decode", "prefill", "overheads", "cpu")
+_SUITES = (*cases.SUITES, "overheads")
 _SWEEP_BATCHES = (1, 2, 4, 8, 16, 32, 64, 128)
 _SWEEP_HEADS = (8, 12, 16, 20, 32, 40, 64, 96, 128)
 
@@ -84,9 +84,9 @@ def _select(arguments: argparse.Namespace, device: torch.device) -> tuple[list[C
         shapes = cases.sweep(shapes or [Case()], batches, heads)
     suites = arguments.suite
     if not suites and (arguments.group or arguments.case):
-        suites = ["decode", "prefill", "cpu"]
+        suites = cases.SUITES
     elif not suites and not shapes:
-        suites = ["cpu"] if device.type == "cpu" else ["decode", "prefill", "overheads"]
+        suites = ["cpu"] if device.type == "cpu" else [name for name in _SUITES if name != "cpu"]
     listed = cases.select_cases(suites, arguments.group, arguments.case)
     return [*listed, *dict.fromkeys(shapes)], "overheads" in suites
 
