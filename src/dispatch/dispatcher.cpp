@@ -133,10 +133,8 @@ void Dispatcher::refuse(Operation operation) const {
   throw Error(text);
 }
 
-// With batch_invariant the kernel, and so the bits, must not depend on the batch.
 std::int64_t Dispatcher::rows(const BatchShape& shape) const {
-  const int tokens = config_.batch_invariant ? 1 : std::max(shape.max_q_len, 1);
-  return static_cast<std::int64_t>(config_.heads) * tokens;
+  return static_cast<std::int64_t>(config_.heads) * std::max(shape.max_q_len, 1);
 }
 
 const Measurement* Dispatcher::measurement(Operation operation, const BatchShape& shape) const {
@@ -144,7 +142,8 @@ const Measurement* Dispatcher::measurement(Operation operation, const BatchShape
   return nearest(pool(operation).measurements, rows(shape), requests);
 }
 
-// The first back end that can run, and the best tile in it.
+// The first back end that can run, and the best tile in it. The back end does not depend on the
+// batch, and with batch_invariant all its tiles give the same bits.
 std::optional<std::size_t> Dispatcher::by_rule(Operation operation, std::int64_t rows) const {
   const std::vector<Candidate>& candidates = pool(operation).candidates;
   std::optional<std::size_t> best;

@@ -165,13 +165,6 @@ TEST(Rule, TakesTheWideTileThatPadsLeastAmongThoseThatCanRun) {
   expect_tiles({{100, 192}, {200, 192}, {5000, 192}});
 }
 
-TEST(Rule, IgnoresTheBatchWhenInvariant) {
-  const Registry registry = tiled_registry();
-  Config config = kConfig;
-  config.batch_invariant = true;
-  EXPECT_EQ(Dispatcher(registry, config, {}, {}).reachable(Operation::decode).size(), 1);
-}
-
 TEST(Table, OverrulesTheRuleOnlyWhereItMeasuredAClearWin) {
   const Registry registry = tiled_registry();
   const Dispatch dispatch = with_table({
@@ -187,15 +180,23 @@ TEST(Table, OverrulesTheRuleOnlyWhereItMeasuredAClearWin) {
   EXPECT_EQ(dispatcher.report({1, 1})[0].slowdown, 2.0);
   EXPECT_TRUE(contains(dispatcher.describe({1, 1}), "hopper_decode_16 is slower: measured at 2"));
 
-  Config invariant = kConfig;
-  invariant.batch_invariant = true;
-  EXPECT_EQ(choice(registry, Dispatcher(registry, invariant, {}, dispatch), {}),
-            "hopper_decode_16");
-
   Config other_pages = kConfig;
   other_pages.page_size = 32;
   EXPECT_EQ(choice(registry, Dispatcher(registry, other_pages, {}, dispatch), {}),
             "hopper_decode_16");
+}
+
+TEST(Table, NeverMovesABatchInvariantStepToAnotherBackEnd) {
+  const Registry registry = tiled_registry();
+  const Dispatch dispatch = with_table({
+      R"("rows": 16, "requests": 1, "microseconds": {"hopper_decode_16": 2, "portable_decode_32": 1})",
+  });
+  Config config = kConfig;
+  config.batch_invariant = true;
+  const Dispatcher dispatcher(registry, config, {}, dispatch);
+  EXPECT_EQ(choice(registry, dispatcher, {1, 1}), "hopper_decode_16");
+  EXPECT_EQ(choice(registry, dispatcher, {1, 16}), "hopper_decode_64");
+  EXPECT_EQ(dispatcher.reachable(Operation::decode), (std::vector<std::size_t>{0, 1, 2}));
 }
 
 TEST(Table, EveryChoiceIsAmongTheKernelsThatWereBuilt) {
