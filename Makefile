@@ -13,7 +13,7 @@ site_packages = $(shell $(VENV)/bin/python -c 'import site; print(site.getsitepa
 build_dir = build/make-$(or $(subst $() ,-,$(strip $(CHIPS))),cpu)
 cpp_sources = $(shell find include src python/bindings tests examples -name '*.[ch]pp' -o -name '*.cu' -o -name '*.cuh')
 
-.PHONY: run test test-vllm install tools lint lint-cpp lint-python sanitize clean
+.PHONY: run test test-vllm install tools lint lint-cpp lint-python sanitize dist test-packaging clean
 
 # Serves the built-in workload. ARGS go to `latentia replay`.
 run: install
@@ -58,6 +58,16 @@ sanitize: tools
 	$(VENV)/bin/cmake --preset sanitize -DCMAKE_PREFIX_PATH=$(site_packages) --log-level=WARNING
 	$(VENV)/bin/cmake --build --preset sanitize
 	$(VENV)/bin/ctest --test-dir build/sanitize --output-on-failure --no-tests=error
+
+# The sdist, and from it a wheel for every chip.
+dist: $(VENV)/.group-packaging
+	rm -rf dist
+	$(VENV)/bin/python -m build
+
+# Installs the wheel under two PyTorch releases, the last commit from a git URL, and the CMake
+# package. It downloads several gigabytes.
+test-packaging: tools dist
+	$(VENV)/bin/python -m pytest tests/packaging -rP $(ARGS)
 
 clean:
 	rm -rf build dist
