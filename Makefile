@@ -8,7 +8,7 @@ CHIPS ?= $(sort $(shell nvidia-smi --query-gpu=compute_cap --format=csv,noheader
                         | grep -Ex '[0-9]+\.[0-9]' | tr -d .))
 
 export PATH := $(abspath $(VENV))/bin:$(PATH)
-pip_install := $(VENV)/bin/python -m pip install --quiet --no-compile --constraint constraints.txt
+pip_install := $(VENV)/bin/python -m pip install --no-compile --constraint constraints.txt
 site_packages = $(shell $(VENV)/bin/python -c 'import site; print(site.getsitepackages()[0])')
 build_dir = build/make-$(or $(subst $() ,-,$(strip $(CHIPS))),cpu)
 cpp_sources = $(shell find include src python/bindings tests examples -name '*.[ch]pp' -o -name '*.cu' -o -name '*.cuh')
@@ -32,7 +32,8 @@ test-vllm: install $(VENV)/.group-test-vllm
 # Builds the package, incrementally, and installs it in the virtual environment.
 install: tools
 	@echo "Building Latentia for $(if $(CHIPS),compute capability $(CHIPS),the CPU), and installing it with PyTorch. The first time takes minutes."
-	$(pip_install) --no-build-isolation . -C build-dir=$(build_dir) -C build.targets=_core \
+	@$(pip_install) $(if $(wildcard $(VENV)/bin/latentia),--quiet) --no-build-isolation . \
+	  -C build-dir=$(build_dir) -C build.targets=_core \
 	  -C cmake.define.LATENTIA_TESTS=$(if $(filter run,$(MAKECMDGOALS)),OFF,ON) \
 	  -C cmake.define.CMAKE_EXPORT_COMPILE_COMMANDS=ON \
 	  -C cmake.define.LATENTIA_CUDA=$(if $(CHIPS),AUTO,OFF) \
@@ -45,8 +46,9 @@ lint: lint-cpp lint-python
 # clang-format and clang-tidy come from the system.
 lint-cpp: tools
 	@clang-format --dry-run --Werror $(cpp_sources)
-	$(VENV)/bin/cmake --preset sanitize -DCMAKE_PREFIX_PATH=$(site_packages) --log-level=WARNING
-	find src -name '*.cpp' | xargs -n 1 -P $$(nproc) clang-tidy --quiet -p build/sanitize
+	$(VENV)/bin/cmake --preset cpu -B build/lint --log-level=WARNING \
+	  -DPython_EXECUTABLE=$(abspath $(VENV))/bin/python
+	@echo $(filter %.cpp,$(cpp_sources)) | xargs -n 1 -P $$(nproc) clang-tidy --quiet -p build/lint
 
 lint-python: install $(VENV)/.group-lint
 	$(VENV)/bin/ruff check
@@ -74,9 +76,9 @@ clean:
 
 $(VENV)/.created:
 	$(PYTHON) -m venv $(VENV)
-	$(pip_install) 'pip>=25.1'
+	$(pip_install) --quiet 'pip>=25.1'
 	touch $@
 
 $(VENV)/.group-%: $(VENV)/.created pyproject.toml constraints.txt
-	$(pip_install) --group $*
+	$(pip_install) --quiet --group $*
 	touch $@

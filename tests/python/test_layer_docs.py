@@ -1,4 +1,4 @@
-"""Runs the examples of docs/layer.md and docs/integrations.md, and examples/generate.py."""
+"""Runs the examples of the pages under docs/, and examples/generate.py."""
 
 import functools
 import re
@@ -36,6 +36,18 @@ def folder(tmp_path_factory):
 
 def test_layer_page():
     assert all(run_page("layer.md")["timer"].seconds().values())
+
+
+def test_dispatch_page():
+    names = run_page("dispatch.md")
+    assert [kernel.operation for kernel in names["chosen"]] == ["decode", "prefill"]
+    assert names["checks"][-1].name == "reference_prefill"
+
+
+def test_runtime_page():
+    names = run_page("runtime.md")
+    assert names["decode"].isfinite().all()
+    assert names["pool"].allocate(3, names["keys"])[1] == 2
 
 
 def test_integrations_page(folder, monkeypatch):
