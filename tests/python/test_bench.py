@@ -161,6 +161,17 @@ def test_a_variant_is_timed_against_its_base(bench, monkeypatch, device):
     assert [group["base_speedup"] for group in document["groups"][1:]] == pytest.approx(speedups)
 
 
+@pytest.mark.gpu
+def test_flashinfer_is_checked_and_timed(bench):
+    pytest.importorskip("flashinfer")
+    status, out, _ = bench(
+        "--device", "cuda", "--shape", "batch=3,q_len=2,kv_len=90", "--peers", "--json"
+    )
+    (result,) = json.loads(out)["results"]
+    assert (status, result["note"]) == (0, "")
+    assert list(result["measurement"]["live_peers"]) == ["FlashInfer"]
+
+
 def test_trace_cases_need_a_trace(bench, tmp_path):
     status, out, _ = bench("--device", "cpu", "--case", "trace-*")
     assert status == 0
@@ -240,6 +251,7 @@ def test_a_damaged_run_is_refused(bench, tmp_path, before, after, cause):
         (["--shape", "size=1"], "no field 'size'"),
         (["--shape", "top_k=5"], "needs operation=sparse"),
         (["--shape", "tree=1,q_len=65"], "at most 64"),
+        (["--peers"], "needs a GPU"),
         (["--shape", "batch=0"], "batch is '0'"),
         (["--shape", "batch=2000000"], "must fit"),
         (["--backend", "fastest"], "--backend is 'fastest'"),

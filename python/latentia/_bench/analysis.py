@@ -20,6 +20,7 @@ class Group:
     measured: int
     cases: int
     peer_speedup: float | None
+    live_peer_speedup: float | None
     baseline_speedup: float | None
     base_speedup: float | None
     floor_fraction: float | None
@@ -56,6 +57,7 @@ def groups(run: Run) -> list[Group]:
                 len(members),
                 sizes[name],
                 _mean(member.peer_speedup for member in members),
+                _mean(member.live_peer_speedup for member in members),
                 _mean(member.baseline_speedup for member in members),
                 _mean(member.base_speedup for member in members),
                 _mean(member.floor / member.time for member in members),
@@ -107,6 +109,7 @@ def document(run: Run, changes: Iterable[Change] = ()) -> dict[str, Any]:
                 "gb_per_s",
                 "tflops",
                 "peer_speedup",
+                "live_peer_speedup",
                 "baseline_speedup",
                 "base_speedup",
                 "choice_slowdown",

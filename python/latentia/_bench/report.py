@@ -76,6 +76,8 @@ def _group_sections(group: str, members: dict[Case, Measurement], wide: bool) ->
             ("TFLOPS", lambda found: _tflops(found.tflops)),
             *(_time_columns(times, "peers", " (recorded)") if wide else [best_peer]),
             ("Over peers", lambda found: _ratio(found.peer_speedup)),
+            *_time_columns(times, "live_peers", " (this run)"),
+            ("Over FlashInfer", lambda found: _ratio(found.live_peer_speedup)),
             *(baselines if len(baselines) == 1 else []),
             ("Over PyTorch", lambda found: _ratio(found.baseline_speedup)),
             ("Base case", lambda found: _time(found.base_time)),
@@ -100,13 +102,22 @@ def _sections(run: Run, changes: Sequence[Change], wide: bool) -> list[Section]:
     sections += [
         Section(
             "Geometric means",
-            ["Group", "Cases", "Over peers", "Over PyTorch", "Over base", "Floor / time"],
+            [
+                "Group",
+                "Cases",
+                "Over peers",
+                "Over FlashInfer",
+                "Over PyTorch",
+                "Over base",
+                "Floor / time",
+            ],
             [
                 [
                     group.name,
                     f"{group.measured} of {group.cases}"
                     + " (partial)" * (group.measured < group.cases),
                     _ratio(group.peer_speedup),
+                    _ratio(group.live_peer_speedup),
                     _ratio(group.baseline_speedup),
                     _ratio(group.base_speedup),
                     _ratio(group.floor_fraction),

@@ -34,6 +34,8 @@ class Measurement:
     error: float
     peers: dict[str, float] = field(default_factory=dict)
     """Recorded separately, on the same model of card."""
+    live_peers: dict[str, float] = field(default_factory=dict)
+    """Timed in this run, if that was asked for."""
     baselines: dict[str, float] = field(default_factory=dict)
     """Timed in this run."""
     kernels: dict[str, float] = field(default_factory=dict)
@@ -52,6 +54,10 @@ class Measurement:
     @property
     def peer_speedup(self) -> float | None:
         return min(self.peers.values()) / self.time if self.peers else None
+
+    @property
+    def live_peer_speedup(self) -> float | None:
+        return min(self.live_peers.values()) / self.time if self.live_peers else None
 
     @property
     def baseline_speedup(self) -> float | None:

@@ -9,6 +9,7 @@ from pathlib import Path
 import torch
 
 import latentia as lt
+from latentia._bench import flashinfer
 from latentia._bench.baselines import baselines
 from latentia._bench.cases import Case, base_of, recorded_peers
 from latentia._bench.floor import floor_microseconds, measure_rates
@@ -32,6 +33,7 @@ class Options:
     repeats: int = DEFAULT_REPEATS
     all_kernels: bool = False
     baselines: bool = True
+    peers: bool = False
     trace: Sequence[int] = ()
 
 
@@ -113,6 +115,7 @@ class Runner:
         )
         failures = self._time_kernels(workload, measurement) if options.all_kernels else []
         notes = self._time_baselines(workload, measurement) if options.baselines else []
+        notes += self._time_peers(workload, measurement) if options.peers else []
         return Result(
             case, "failed" if failures else "ok", measurement, "; ".join(failures + notes)
         )
@@ -135,6 +138,16 @@ class Runner:
                 except _FAILURES as error:
                     failures.append(f"{kernel} failed: {_first_line(error)}")
         return failures
+
+    def _time_peers(self, workload: Workload, measurement: Measurement) -> list[str]:
+        if isinstance(workload, DecodeWorkload) and flashinfer.can_run(workload):
+            try:
+                calls = flashinfer.calls(workload)
+                timed = workload.measure_calls(flashinfer.NAME, calls, self._options.repeats)
+                measurement.live_peers[timed.kernel] = timed.microseconds
+            except (*_FAILURES, ImportError, ValueError) as error:
+                return [f"{flashinfer.NAME} was not timed: {_first_line(error)}"]
+        return []
 
     def _time_baselines(self, workload: Workload, measurement: Measurement) -> list[str]:
         notes = []

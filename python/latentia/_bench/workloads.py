@@ -153,14 +153,25 @@ class Workload(ABC):
         attention = self.attention(backend)
         calls = self.calls(attention)
         kernel = str(getattr(attention, f"{self.case.operation}_kernel"))
+        return self.measure_calls(kernel, calls, repeats, rest, attention.check)
+
+    def measure_calls(
+        self,
+        name: str,
+        calls: Sequence[Call],
+        repeats: int,
+        rest: bool = True,
+        check_faults: Call = lambda: None,
+    ) -> Timed:
+        """The same for any calls that write `out` and `lse`, one for each set."""
         self._poison()
         calls[-1]()
-        attention.check()
-        error = self._check(kernel)
+        check_faults()
+        error = self._check(name)
         self._poison()
         microseconds = time_calls(calls, self.device, repeats, rest)
-        attention.check()
-        return Timed(kernel, microseconds, max(error, self._check(kernel)))
+        check_faults()
+        return Timed(name, microseconds, max(error, self._check(name)))
 
     def _indptr(self, lengths: Sequence[int]) -> Tensor:
         offsets = [0, *itertools.accumulate(lengths)]

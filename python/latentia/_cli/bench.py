@@ -10,7 +10,7 @@ import torch
 
 import latentia as lt
 from latentia import _core
-from latentia._bench import analysis, cases, plot, report, results
+from latentia._bench import analysis, cases, flashinfer, plot, report, results
 from latentia._bench.cases import Case
 from latentia._bench.results import Run
 from latentia._bench.runner import Options, Runner
@@ -55,6 +55,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     how = parser.add_argument_group("how to run it").add_argument
     how("--backend", default="auto", metavar="NAME", help="force a back end or a kernel")
     how("--all-kernels", action="store_true", help="also time every other eligible kernel")
+    how("--peers", action="store_true", help="also check and time FlashInfer's decode")
     how("--no-baselines", action="store_true", help="leave out cuDNN and plain PyTorch")
     how("--threads", type=positive_int, metavar="N", help="CPU threads (default: PyTorch's)")
     how("--repeats", type=positive_int, default=DEFAULT_REPEATS, metavar="N", help="default: 15")
@@ -107,6 +108,8 @@ def _measure(arguments: argparse.Namespace, earlier: Run | None) -> Run:
     device = _device(arguments)
     selected, overheads = _select(arguments, device)
     _check_backend(arguments.backend, device)
+    if arguments.peers:
+        flashinfer.require_runnable(device)
     if arguments.threads:
         torch.set_num_threads(arguments.threads)
     needed = max((case.batch for case in selected if case.lengths == "trace"), default=1)
@@ -118,6 +121,7 @@ def _measure(arguments: argparse.Namespace, earlier: Run | None) -> Run:
             repeats=arguments.repeats,
             all_kernels=arguments.all_kernels,
             baselines=not arguments.no_baselines,
+            peers=arguments.peers,
             trace=trace,
         ),
     )
