@@ -25,6 +25,7 @@ class AbsorbedForm:
         self,
         q: torch.Tensor,
         cache: torch.Tensor,
+        scale: torch.Tensor | None,
         up_weight: torch.Tensor,
         out: torch.Tensor,
         phase: PhaseHook,
@@ -38,7 +39,7 @@ class AbsorbedForm:
         phase("up_projection")
         torch.bmm(q_nope.transpose(0, 1), key_weight, out=self._query.transpose(0, 1))
         phase("attention")
-        self._attention.decode(self._query, q_rope, cache, out=self._output, lse=self._lse)
+        self._attention.decode(self._query, q_rope, cache, scale, out=self._output, lse=self._lse)
         phase("up_projection")
         torch.bmm(self._output.transpose(0, 1), value_weight.mT, out=out.transpose(0, 1))
 
@@ -84,6 +85,7 @@ class ExpandedForm:
         self,
         q: torch.Tensor,
         cache: torch.Tensor,
+        scale: torch.Tensor | None,
         up_weight: torch.Tensor,
         out: torch.Tensor,
         phase: PhaseHook,
@@ -91,10 +93,10 @@ class ExpandedForm:
         buffers = self._buffers
         first, *earlier = self._chunks
         lse = buffers.lse[: first.queries]
-        self._attend(first, q, cache, up_weight, out, lse, phase, causal=True)
+        self._attend(first, q, cache, scale, up_weight, out, lse, phase, causal=True)
         for chunk in earlier:
             part = buffers.chunk_output[: chunk.queries], buffers.chunk_lse[: chunk.queries]
-            self._attend(chunk, q[chunk.rows], cache, up_weight, *part, phase, causal=False)
+            self._attend(chunk, q[chunk.rows], cache, scale, up_weight, *part, phase, causal=False)
             total = out[chunk.rows], lse[chunk.rows]
             merge(*total, *part, *total)
 
@@ -103,6 +105,7 @@ class ExpandedForm:
         chunk: _Chunk,
         q: torch.Tensor,
         cache: torch.Tensor,
+        scale: torch.Tensor | None,
         up_weight: torch.Tensor,
         out: torch.Tensor,
         lse: torch.Tensor,
@@ -113,7 +116,9 @@ class ExpandedForm:
         latent, rope = buffers.latent[: chunk.keys], buffers.rope[: chunk.keys]
         keys_values = buffers.keys_values[: chunk.keys]
         phase("attention")
-        attention.gather(cache, chunk.block_table, chunk.starts, chunk.kv_indptr, latent, rope)
+        attention.gather(
+            cache, chunk.block_table, chunk.starts, chunk.kv_indptr, latent, rope, scale
+        )
         phase("up_projection")
         torch.mm(latent, up_weight.mT, out=keys_values.flatten(1))
         phase("attention")

@@ -93,8 +93,13 @@ class Layer(nn.Module):
         self.o_proj = nn.Linear(heads * config.value_dim, hidden, bias, **place)
 
     @torch.no_grad()
-    def forward(self, hidden: torch.Tensor, cache: torch.Tensor) -> torch.Tensor:
-        """[T, hidden_size] in and out, for the planned step. Adds the tokens to `cache`."""
+    def forward(
+        self, hidden: torch.Tensor, cache: torch.Tensor, scale: torch.Tensor | None = None
+    ) -> torch.Tensor:
+        """[T, hidden_size] in and out, for the planned step. Adds the tokens to `cache`.
+
+        `scale` is that cache's, in the "fp8" format.
+        """
         self._check_hidden(hidden)
         self.step._enter("projection")
         if self._has_query_lora:
@@ -105,6 +110,7 @@ class Layer(nn.Module):
             q.unflatten(1, self._query_shape),
             self.kv_a_proj_with_mqa(hidden),
             cache,
+            scale,
             self.kv_b_proj.weight,
             self.kv_a_layernorm.weight,
             self._inverse_frequencies,

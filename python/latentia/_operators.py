@@ -86,7 +86,7 @@ _define(
 )
 # One operator for all that depends on the plan, so that a new plan needs no new compilation.
 _define(
-    "layer_attention(SymInt handle, Tensor(a!) q, Tensor(b!) kv, Tensor(c!) cache, "
+    "layer_attention(SymInt handle, Tensor(a!) q, Tensor(b!) kv, Tensor(c!) cache, Tensor? scale, "
     "Tensor up_weight, Tensor norm_weight, Tensor inverse_frequencies, float norm_epsilon, "
     "float rotary_scale, str rotary_style) -> Tensor",
     lambda handle, *arguments: _owners[handle]._attend(*arguments),

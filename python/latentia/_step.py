@@ -10,7 +10,7 @@ from latentia._core import Error
 from latentia._forms import AbsorbedForm, ExpandedForm, PhaseHook
 from latentia._operators import new_handle
 from latentia._step_buffers import StepBuffers
-from latentia._tokens import find_slots, locate_tokens
+from latentia._tokens import count_skipped, find_slots, locate_tokens
 
 
 @dataclass(frozen=True)
@@ -130,22 +130,31 @@ class Step:
         *,
         tokens: int,
         max_q_len: int = 1,
+        tree_mask: torch.Tensor | None = None,
         positions: torch.Tensor | None = None,
         slots: torch.Tensor | None = None,
     ) -> None:
         """Plans the absorbed form on the device alone, so that a CUDA graph can capture it.
 
         The tensors are those of `Attention.plan`. `tokens` counts the rows that the layers will
-        get; those past `q_indptr[-1]` are padding, and are not cached.
+        get; those past `q_indptr[-1]` are padding, and are not cached. With a `tree_mask`,
+        a token's position follows from its depth in the tree.
         """
         limit = self.attention.config.max_tokens
         if not (isinstance(tokens, int) and 0 <= tokens <= limit):
             raise Error(f"tokens is {tokens!r}; it must be from 0 to max_tokens, {limit}")
-        self.attention.plan(q_indptr, kv_lens, block_table, max_q_len=max_q_len)
+        self.attention.plan(q_indptr, kv_lens, block_table, max_q_len, tree_mask=tree_mask)
+        self._plan = None
+        if tree_mask is not None and len(tree_mask) < tokens:
+            raise Error(
+                f"tree_mask has {len(tree_mask)} words; it must have one for each of {tokens} tokens"
+            )
         if positions is None or slots is None:
             requests, keys = locate_tokens(q_indptr, kv_lens, tokens)
             if positions is None:
                 positions = self._buffers.positions[:tokens].copy_(keys)
+                if tree_mask is not None:
+                    positions -= count_skipped(q_indptr, requests, tree_mask[:tokens])
             if slots is None:
                 slots = self._find_slots(block_table, requests, keys)
         absorb = AbsorbedForm(self.attention, self._buffers, tokens)
@@ -191,6 +200,7 @@ class Step:
         q: torch.Tensor,
         kv: torch.Tensor,
         cache: torch.Tensor,
+        scale: torch.Tensor | None,
         up_weight: torch.Tensor,
         norm_weight: torch.Tensor,
         inverse_frequencies: torch.Tensor,
@@ -203,7 +213,7 @@ class Step:
             weights = up_weight, norm_weight, inverse_frequencies
             numbers = norm_epsilon, rotary_scale, rotary_style
             traced: torch.Tensor = torch.ops.latentia.layer_attention(
-                self._handle, q, kv, cache, *weights, *numbers
+                self._handle, q, kv, cache, scale, *weights, *numbers
             )
             return traced
         plan, config, buffers = self._plan, self.attention.config, self._buffers
@@ -218,6 +228,7 @@ class Step:
             latent,
             rope,
             plan.slots,
+            scale,
             q_rope=q[..., config.nope_dim :],
             positions=plan.positions,
             norm_weight=norm_weight,
@@ -229,10 +240,10 @@ class Step:
         out = q.new_empty(plan.tokens, config.heads, config.value_dim)
         for form, rows in plan.parts:
             if isinstance(rows, slice):
-                form(q[rows], cache, up_weight, out[rows], self._enter)
+                form(q[rows], cache, scale, up_weight, out[rows], self._enter)
                 continue
             own_q, own_out = buffers.query[: len(rows)], buffers.output[: len(rows)]
             torch.index_select(q, 0, rows, out=own_q)
-            form(own_q, cache, up_weight, own_out, self._enter)
+            form(own_q, cache, scale, up_weight, own_out, self._enter)
             out.index_copy_(0, rows, own_out)
         return out

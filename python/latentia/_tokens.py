@@ -6,6 +6,8 @@ No length is trusted to index with: a bad one gives slot -1 here, and decode rep
 import torch
 from torch import Tensor
 
+_MAX_TREE_TOKENS = 64
+
 
 def locate_tokens(q_indptr: Tensor, kv_lens: Tensor, tokens: int) -> tuple[Tensor, Tensor]:
     """Each token's request, and its place among that request's keys, which is -1 for padding."""
@@ -16,6 +18,17 @@ def locate_tokens(q_indptr: Tensor, kv_lens: Tensor, tokens: int) -> tuple[Tenso
     owners = torch.searchsorted(ends, rows, right=True)
     requests = owners.clamp(max=batch - 1)
     return requests, (rows + (kv_lens - ends)[requests]).masked_fill_(owners == batch, -1)
+
+
+def count_skipped(q_indptr: Tensor, requests: Tensor, tree_mask: Tensor) -> Tensor:
+    """For each token, how many of its request's earlier new tokens lie on other branches."""
+    if len(q_indptr) == 1:
+        return torch.zeros_like(tree_mask)
+    begins, ends = q_indptr[requests], q_indptr[requests + 1]
+    rows = torch.arange(len(tree_mask), device=tree_mask.device)
+    places = (rows - begins).masked_fill_(ends - begins > _MAX_TREE_TOKENS, 0)
+    bits = torch.arange(_MAX_TREE_TOKENS, device=tree_mask.device)
+    return (~tree_mask[:, None] >> bits & (bits < places[:, None])).sum(1)
 
 
 def find_slots(

@@ -8,6 +8,7 @@ import torch
 import transformers
 
 import latentia as lt
+from conformance.formats import new_scale
 
 GPU = pytest.param("cuda", marks=pytest.mark.gpu)
 FLOAT32_ERROR = 2e-5
@@ -122,7 +123,9 @@ class Batch:
         pages = len(hiddens) * width
         self.layer = layer
         self.hiddens = [hidden.to(attention.config.dtype) for hidden in hiddens]
-        self.cache = attention.new_cache(pages).fill_(torch.nan)
+        self.cache = attention.new_cache(pages)
+        self.cache.view(torch.uint8).fill_(255)  # NaN in every format.
+        self.scale = new_scale(attention.config, attention.device)
         self.table = torch.randperm(pages).view(-1, width).to(attention.device, torch.int32)
         self.kv_lens = [0] * len(hiddens)
 
@@ -138,9 +141,11 @@ class Batch:
     def step(self, *q_lens, **plan):
         hidden = self.take(q_lens)
         self.layer.step.plan(q_lens, self.kv_lens, self.table, **plan)
-        return self.layer(hidden, self.cache)
+        return self.layer(hidden, self.cache, self.scale)
 
-    def decode(self, *q_lens):
+    def decode(self, *q_lens, **plan):
         hidden = self.take(q_lens)
-        self.layer.step.plan_decode(*self.device_lengths(q_lens), self.table, tokens=len(hidden))
-        return self.layer(hidden, self.cache)
+        self.layer.step.plan_decode(
+            *self.device_lengths(q_lens), self.table, tokens=len(hidden), **plan
+        )
+        return self.layer(hidden, self.cache, self.scale)

@@ -6,6 +6,8 @@ import pytest
 import torch
 
 import latentia as lt
+from conformance import formats
+from conformance.cases import random_tree, words
 from mla_models import (
     ARCHITECTURES,
     FLOAT32_ERROR,
@@ -58,6 +60,62 @@ def test_agrees_with_transformers_at_full_size(architecture, heads, hidden_size,
     oracle = Oracle(config, "cuda")
     for form in ("auto", "absorbed", "expanded"):
         check_prompt_then_decode(oracle, torch.bfloat16, form, [512, 1, 400, 87])
+
+
+@pytest.mark.parametrize("device", ["cpu", GPU])
+@pytest.mark.parametrize("form", ["absorbed", "expanded"])
+@pytest.mark.parametrize("cache_format", formats.FP8_FORMATS)
+def test_an_fp8_cache_equals_a_native_one_that_holds_the_same_values(
+    cache_format, form, device, monkeypatch
+):
+    oracle = small_oracle(device=device)
+    dtype, limit = (torch.float32, FLOAT32_ERROR) if device == "cpu" else (torch.bfloat16, 0.01)
+    hiddens = [oracle.hidden(70), oracle.hidden(9)]
+    fp8, native = (
+        Batch(
+            oracle.layer(dtype, form=form, max_tokens=48, chunk_tokens=48, cache_format=name),
+            hiddens,
+        )
+        for name in (cache_format, "native")
+    )
+    config, attention = fp8.layer.step.attention.config, native.layer.step.attention
+    write = attention.fused_append
+
+    def write_and_round(cache, latent, rope, slots, scale, **steps):
+        write(cache, latent, rope, slots, **steps)
+        stored = formats.encode(config, torch.cat([latent, rope], 1), fp8.scale)
+        cache.flatten(0, 1)[slots] = formats.real_values(config, stored, fp8.scale).to(dtype)
+
+    monkeypatch.setattr(attention, "fused_append", write_and_round)
+    outs = [
+        torch.cat([batch.step(40, 2), batch.step(29, 4), batch.decode(1, 3)])
+        for batch in (fp8, native)
+    ]
+    assert relative_error(*outs) <= limit
+
+
+@pytest.mark.parametrize(
+    ("device", "dtype"),
+    [("cpu", torch.float32), pytest.param("cuda", torch.bfloat16, marks=pytest.mark.gpu)],
+)
+def test_each_token_of_a_tree_continues_its_own_path(device, dtype):
+    """The second request has too many new tokens for a tree, and so is a chain."""
+    oracle = small_oracle(device=device)
+    hidden, chain, masks = oracle.hidden(20 + 12 + 1), oracle.hidden(70), random_tree(12, 0)
+    batch = Batch(oracle.layer(dtype), [hidden, chain])
+    batch.step(20, 5)
+    out = batch.decode(12, 65, tree_mask=words(masks + [0] * 65, device))
+    oracle.assert_agrees(chain, out[12:], slice(5, None))
+    for mask in masks[-4:]:
+        path = [token for token in range(12) if mask >> token & 1]
+        sequence = torch.cat([hidden[:20], hidden[20:][path]])
+        oracle.assert_agrees(sequence, out[path], slice(20, None))
+
+    starts, accepted = batch.table.new_tensor([20]), words([mask], device)
+    batch.layer.step.attention.keep_accepted(batch.cache, batch.table[:1], starts, accepted)
+    batch.hiddens[0] = torch.cat([sequence, hidden[-1:]]).to(dtype)
+    batch.kv_lens[0] = len(sequence)
+    oracle.assert_agrees(batch.hiddens[0], batch.decode(1, 0), slice(-1, None))
 
 
 def test_rotary_can_be_half_split_or_absent():
