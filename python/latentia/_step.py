@@ -146,9 +146,7 @@ class Step:
         self.attention.plan(q_indptr, kv_lens, block_table, max_q_len, tree_mask=tree_mask)
         self._plan = None
         if tree_mask is not None and len(tree_mask) < tokens:
-            raise Error(
-                f"tree_mask has {len(tree_mask)} words; it must have one for each of {tokens} tokens"
-            )
+            raise Error(f"tree_mask has {len(tree_mask)} words; it must have {tokens}")
         if positions is None or slots is None:
             requests, keys = locate_tokens(q_indptr, kv_lens, tokens)
             if positions is None:
