@@ -8,14 +8,13 @@ from dataclasses import dataclass
 import safetensors.torch
 import torch
 import transformers
-from vllm import LLM, SamplingParams
 
 from mla_models import seed_weights, small_config
 
 ON_GPU = torch.cuda.is_available()
 LAYERS = 2
 VOCABULARY = 8  # So few that a draft is often right.
-NEW_TOKENS = 24 if ON_GPU else 8
+NEW_TOKENS = 24
 CACHE_SCALE = 0.03
 LATENTIA = {"backend": "CUSTOM", "mla_prefill_backend": "CUSTOM"}
 ENGINE = {
@@ -74,14 +73,16 @@ class Result:
 
 def generate(folder, rounds, environment=(), **options):
     """`LLM.generate` for each list of prompts, in a process of its own."""
-    context = multiprocessing.get_context("forkserver")
-    context.set_forkserver_preload([__name__, "vllm.v1.worker.gpu_worker"])
+    context = multiprocessing.get_context("spawn" if ON_GPU else "forkserver")
+    context.set_forkserver_preload([__name__, "vllm.entrypoints.llm", "vllm.v1.worker.gpu_worker"])
     with ProcessPoolExecutor(1, context) as pool:
         return pool.submit(_generate, folder, rounds, environment, options).result()
 
 
 def _generate(folder, rounds, environment, options):
     os.environ.update(environment)
+    from vllm import LLM, SamplingParams  # Slow, and the tests' own process has no use for it.
+
     llm = LLM(folder, **ENGINE | options)
     llm.collective_rpc(_set_cache_scale)
     sampling = SamplingParams(temperature=0, max_tokens=NEW_TOKENS, logprobs=VOCABULARY)

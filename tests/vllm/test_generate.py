@@ -20,7 +20,12 @@ def random_prompts(*lengths, prefix=()):
 # The first passes a step's budget, so it continues on its own cached keys beside newer prompts.
 MIXED = random_prompts(400, 1, 37, 140, 129)
 SHORT = random_prompts(100, 1, 37)  # These take the absorbed form from their first token.
-NGRAM = {"method": "ngram", "num_speculative_tokens": 3, "prompt_lookup_max": 2}
+NGRAM = {
+    "method": "ngram",
+    "num_speculative_tokens": 3,
+    "prompt_lookup_max": 2,
+    "prompt_lookup_min": 1,
+}
 MTP = {"method": "mtp", "num_speculative_tokens": 3, "attention_backend": "CUSTOM"}
 
 
