@@ -34,6 +34,11 @@ def folder(tmp_path_factory):
     return path
 
 
+def test_attention_page():
+    torch.manual_seed(0)
+    assert run_page("attention.md")["in_tree"].isfinite().all()
+
+
 def test_layer_page():
     assert all(run_page("layer.md")["timer"].seconds().values())
 
