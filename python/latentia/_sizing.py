@@ -138,7 +138,5 @@ def size_cache(
     """
     device = resolve_device(device)
     _require_count("activation_bytes", activation_bytes, 0, 2**49)
-    # A quantised cache can be sized even where no kernel reads it.
-    native = dataclasses.replace(config, cache_format="native")
-    workspace = workspace_bytes(native, device) + step_workspace_bytes(native)
+    workspace = workspace_bytes(config, device) + step_workspace_bytes(config)
     return divide_budget(model, config, device, budget or Budget(), workspace, activation_bytes)

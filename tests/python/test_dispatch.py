@@ -118,6 +118,14 @@ def test_the_self_check_passes_whatever_the_limits(device, model):
     assert all(not check.failure and 0 < check.error <= 0.005 for check in checks)
 
 
+@pytest.mark.parametrize("cache_format", ["fp8", "fp8_block"])
+def test_the_self_check_reads_fp8_caches(device, cache_format):
+    config = lt.Config(heads=8, softmax_scale=0.1, cache_format=cache_format, max_tokens=1)
+    checks = lt.Attention(config, device).self_check()
+    assert {check.operation for check in checks} == {"decode", "prefill"}
+    assert all(not check.failure and 0 < check.error <= 0.005 for check in checks)
+
+
 def test_a_barred_kernel_is_a_warning():
     """Wrong kernels themselves are registered in tests/cpp/dispatch_test.cpp."""
     attention = lt.Attention(CONFIG, "cpu")

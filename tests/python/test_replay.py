@@ -82,6 +82,15 @@ def test_other_kinds_of_layer_pass_the_check(replay, changes):
     assert "attention alone" in " ".join(out.split())
 
 
+@pytest.mark.parametrize("form", ["absorbed", "expanded"])
+@pytest.mark.parametrize(("cache_format", "row_bytes"), [("fp8", 576), ("fp8_block", 656)])
+def test_serves_from_an_fp8_cache(replay, device, form, cache_format, row_bytes):
+    options = "--cache-format", cache_format, "--cache-size", str(30 * 16 * row_bytes)
+    status, report, _ = replay("--json", "--form", form, *options, device=device)
+    assert (status, report["pages"]["total"], report["check"]["outputs"]) == (0, 30, 4)
+    assert 0.02 < report["check"]["worst_cache_error"] < 0.04  # e4m3 rounds by 0.027 on average.
+
+
 def test_rates_follow_from_the_work_that_was_done(replay):
     trace = "input_length,output_length\n10,3\n"
     steps = replay("--json", "--form=absorbed", "--dtype=bfloat16", trace=trace)[1]["steps"]["all"]
@@ -101,8 +110,9 @@ def lose_a_pages_writes(executor, shape):
     slots[slots // 16 == 1] = -1
 
 
+@pytest.mark.parametrize("cache_format", ["native", "fp8"])
 @pytest.mark.parametrize("fault", [use_a_neighbours_page, lose_a_pages_writes])
-def test_the_check_finds_a_wrong_page(replay, monkeypatch, fault):
+def test_the_check_finds_a_wrong_page(replay, monkeypatch, fault, cache_format):
     launch = Executor.launch
 
     def faulty(executor, shape):
@@ -110,7 +120,8 @@ def test_the_check_finds_a_wrong_page(replay, monkeypatch, fault):
         return launch(executor, shape)
 
     monkeypatch.setattr(Executor, "launch", faulty)
-    status, out, _ = replay(trace="input_length,output_length\n900,2\n")
+    trace = "input_length,output_length\n900,2\n"
+    status, out, _ = replay("--cache-format", cache_format, trace=trace)
     assert status == 1
     assert "FAILED" in out
     assert "line 2, token 900" in out

@@ -66,6 +66,15 @@ def add_model_arguments(parser: argparse.ArgumentParser, default: str = "deepsee
     add_tensor_parallel_argument(parser)
 
 
+def add_cache_format_argument(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument(
+        "--cache-format",
+        choices=("native", "fp8", "fp8_block"),
+        default="native",
+        help="(default: %(default)s)",
+    )
+
+
 def add_device_argument(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--device", help="cpu, cuda or cuda:N (default: a GPU if there is one)")
 

@@ -15,6 +15,7 @@ def add_layer_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--dtype", choices=("bfloat16", "float16", "float32"), help="(default: the model's)"
     )
+    _common.add_cache_format_argument(parser)
     _common.add_device_argument(parser)
 
 
@@ -40,6 +41,7 @@ def layer_config(arguments: argparse.Namespace, **fields: Any) -> tuple[Model, C
     model = Model.from_config(arguments.model)
     if arguments.dtype:
         fields["dtype"] = getattr(torch, arguments.dtype)
+    fields["cache_format"] = arguments.cache_format
     return model, model.config(arguments.tensor_parallel, **fields)
 
 
@@ -50,4 +52,5 @@ def dispatch_options(arguments: argparse.Namespace) -> dict[str, Any]:
 
 def describe(model: Model, config: Config, chip: str) -> str:
     dtype = str(config.dtype).removeprefix("torch.")
-    return f"{model.name} on {chip}: {config.heads} heads, {dtype}, pages of {config.page_size}"
+    cache = f"{config.cache_format} cache in pages of {config.page_size}"
+    return f"{model.name} on {chip}: {config.heads} heads, {dtype}, {cache}"

@@ -56,6 +56,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         choices=("bfloat16", "float16", "float32"),
         help="(default: the model's on a GPU, float32 on the CPU)",
     )
+    _common.add_cache_format_argument(parser)
     parser.add_argument(
         "--form",
         choices=("auto", "absorbed", "expanded"),
@@ -131,7 +132,7 @@ def _config(
     fields.setdefault(
         "max_batch", min(Config.max_batch, fields.get("max_tokens", Config.max_tokens))
     )
-    config = model.config(arguments.tensor_parallel, **fields)
+    config = model.config(arguments.tensor_parallel, cache_format=arguments.cache_format, **fields)
     lengths = trace.cached_lengths()
     if min(lengths) > config.max_context:
         raise Error(
@@ -155,7 +156,8 @@ def _print(report: dict[str, Any]) -> None:
     console = _common.stdout()
     setup, steps = report["setup"], report["steps"]
     console.print(
-        f"{setup['model']}, {setup['heads']} heads, {setup['dtype']}, on {setup['device']}"
+        f"{setup['model']}, {setup['heads']} heads, {setup['dtype']}, "
+        f"{setup['cache_format']} cache, on {setup['device']}"
     )
     console.print(report["scope"])
     for part in setup["left_out"]:

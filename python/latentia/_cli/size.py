@@ -23,7 +23,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         ("--context-parallel", "interleave each request over N ranks"),
     ):
         parser.add_argument(option, type=positive_int, default=1, metavar="N", help=meaning)
-    parser.add_argument("--cache-format", choices=("native", "fp8", "fp8_block"), default="native")
+    _common.add_cache_format_argument(parser)
     parser.add_argument("--draft", action="store_true", help="cache the draft layers too")
     parser.add_argument(
         "--average-length",

@@ -6,11 +6,18 @@ from dataclasses import dataclass
 import torch
 
 from latentia import _core
+from latentia._config import Config
 from latentia._replay.reference import ReferenceLayer
 
 # Relative error, by the layer's dtype. An output has been rounded to it about ten times, and
 # softmax multiplies the errors of its scores. Rotary angles are float32 whatever the dtype.
-TOLERANCES = {torch.bfloat16: 0.02, torch.float16: 0.005, torch.float32: 0.005}
+_TOLERANCES = {torch.bfloat16: 0.02, torch.float16: 0.005, torch.float32: 0.005}
+# The reference does not quantise. e4m3 moves a value by up to 1/16, as a key and as a value.
+_FP8_TOLERANCE = 2 / 16
+
+FP8_SCALE = 2**-5
+"""Of the "fp8" cache. Rows have unit variance, so this saturates at 14 deviations."""
+_FP8_BLOCK_VALUES = 128
 
 
 @dataclass(frozen=True)
@@ -32,6 +39,10 @@ class Verdict:
     """That of the worst row."""
 
 
+def tolerance_for(config: Config) -> float:
+    return _TOLERANCES[config.dtype] if config.cache_format == "native" else _FP8_TOLERANCE
+
+
 def take_sample(
     probe: _core.Probe, output: torch.Tensor, cache: torch.Tensor, block_table: torch.Tensor
 ) -> Sample:
@@ -49,7 +60,11 @@ def take_sample(
 
 
 def judge(
-    sample: Sample, trace: _core.Trace, reference: ReferenceLayer, embedding: torch.Tensor
+    sample: Sample,
+    config: Config,
+    trace: _core.Trace,
+    reference: ReferenceLayer,
+    embedding: torch.Tensor,
 ) -> Verdict:
     device = embedding.device
     token_ids = torch.empty(sample.position + 1, dtype=torch.int32)
@@ -61,9 +76,21 @@ def judge(
         output_error=_worst_error(sample.output, reference.last_output(token_ids)),
         cache_rows=len(positions),
         cache_error=_worst_error(
-            sample.rows, reference.cache_rows(token_ids[positions], positions)
+            _values_of(sample.rows, config), reference.cache_rows(token_ids[positions], positions)
         ),
     )
+
+
+def _values_of(rows: torch.Tensor, config: Config) -> torch.Tensor:
+    if config.cache_format == "native":
+        return rows
+    if config.cache_format == "fp8":
+        return rows.view(torch.float8_e4m3fn).float() * FP8_SCALE
+    scales_end = config.cache_row_bytes - config.rope_dim * torch.bfloat16.itemsize
+    latent, scales, rope = rows.tensor_split((config.latent_dim, scales_end), dim=1)
+    scales = scales.view(torch.float32).repeat_interleave(_FP8_BLOCK_VALUES, dim=1)
+    latent = latent.view(torch.float8_e4m3fn).float() * scales[:, : config.latent_dim]
+    return torch.cat([latent, rope.view(torch.bfloat16).float()], dim=1)
 
 
 def _worst_error(rows: torch.Tensor, expected: torch.Tensor) -> float:

@@ -11,7 +11,7 @@ from latentia._config import Config
 from latentia._core import Error
 from latentia._layer import Layer
 from latentia._model import Model
-from latentia._replay.check import TOLERANCES, Sample, judge, take_sample
+from latentia._replay.check import FP8_SCALE, Sample, judge, take_sample, tolerance_for
 from latentia._replay.measures import StepWork, step_work, summarise
 from latentia._replay.reference import ReferenceLayer
 from latentia._runtime.executor import StepInputs
@@ -77,9 +77,11 @@ class Replay:
         self._embedding = embedding = torch.randn(
             _VOCABULARY, model.hidden_size, generator=generator, device=device, dtype=config.dtype
         )
+        scale = torch.full((1,), FP8_SCALE, device=device) if config.cache_format == "fp8" else None
 
         def forward(inputs: StepInputs) -> torch.Tensor:
-            return layer.forward(embedding.index_select(0, inputs.token_ids), inputs.caches[0])
+            hidden = embedding.index_select(0, inputs.token_ids)
+            return layer.forward(hidden, inputs.caches[0], scale)
 
         self._weight_bytes = embedding.nbytes + sum(weight.nbytes for weight in layer.parameters())
         self.runtime.start(forward, dataclasses.replace(budget, layers=1), timed=True)
@@ -157,6 +159,7 @@ class Replay:
             "tensor_parallel": model.heads // config.heads,
             "heads": config.heads,
             "dtype": str(config.dtype).removeprefix("torch."),
+            "cache_format": config.cache_format,
             "device": torch.cuda.get_device_name(device) if device.type == "cuda" else "cpu",
             "form": self._form,
             "kernels": sorted(filter(None, self._kernels)),
@@ -195,8 +198,11 @@ class Replay:
 
     def _check(self, samples: list[Sample]) -> dict[str, Any]:
         reference = ReferenceLayer(self._model, self.layer.state_dict(), self._embedding)
-        verdicts = [judge(sample, self._trace, reference, self._embedding) for sample in samples]
-        tolerance = TOLERANCES[self._config.dtype]
+        verdicts = [
+            judge(sample, self._config, self._trace, reference, self._embedding)
+            for sample in samples
+        ]
+        tolerance = tolerance_for(self._config)
 
         def finite(error: float) -> float | None:
             return error if math.isfinite(error) else None
