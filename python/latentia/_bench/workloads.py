@@ -15,11 +15,11 @@ from torch import Tensor
 import latentia as lt
 from latentia._bench.cases import Case
 from latentia._bench.timing import DEFAULT_REPEATS, Call, time_calls
+from latentia._cache_values import cache_values
 
 WORKING_SET_BYTES = 300 * 2**20
 _DEEPSEEK_V3_SCALE = 0.135234
 _FP8_SCALE = 0.02
-_VALUES_PER_SCALE = 128
 _DECODE_SETS = range(4, 257)
 _TOLERANCE = 0.005
 _SAMPLED_REQUESTS = 6
@@ -300,20 +300,6 @@ class DecodeWorkload(Workload):
     def _parts(self, rows: Tensor) -> tuple[Tensor, Tensor]:
         return rows[..., : self.config.latent_dim], rows[..., self.config.latent_dim :]
 
-    def _real_values(self, rows: Tensor) -> Tensor:
-        if self.config.cache_format == "native":
-            return rows
-        values = rows.view(torch.float8_e4m3fn).double()
-        if self.scale is not None:
-            return values * self.scale
-        size, rope_bytes = self.config.latent_dim, 2 * self.config.rope_dim
-        scales, rope = rows[:, size:].split([rows.shape[1] - size - rope_bytes, rope_bytes], 1)
-        scales = scales.flatten().view(torch.float32).view(len(rows), -1)
-        latent = values[:, :size] * scales.repeat_interleave(_VALUES_PER_SCALE, 1)[:, :size]
-        return torch.cat(
-            [latent, rope.flatten().view(torch.bfloat16).view(len(rows), rope_bytes // 2)], 1
-        )
-
     def _hidden(self, request: int, rows: Tensor) -> Tensor:
         hidden = super()._hidden(request, rows)
         if self.tree_mask is not None:
@@ -344,7 +330,8 @@ class DecodeWorkload(Workload):
     def _last_set(self, request: int, tokens: Tensor) -> tuple[Tensor, Tensor, Tensor, Tensor]:
         length = self.key_lengths[request]
         pages = self.block_table[request, : -(-length // self.case.page)]
-        keys = self._real_values(self.cache[-1][pages].flatten(0, 1)[:length])[None]
+        rows = self.cache[-1][pages].flatten(0, 1)[:length]
+        keys = cache_values(rows, self.config, self.scale)[None]
         heads = torch.arange(self.case.heads, device=self.device)
         return heads, self.q[-1][tokens].transpose(0, 1), keys, keys[..., : self.config.latent_dim]
 

@@ -6,6 +6,7 @@ from dataclasses import dataclass
 import torch
 
 from latentia import _core
+from latentia._cache_values import cache_values
 from latentia._config import Config
 from latentia._replay.reference import ReferenceLayer
 
@@ -17,7 +18,6 @@ _FP8_TOLERANCE = 2 / 16
 
 FP8_SCALE = 2**-5
 """Of the "fp8" cache. Rows have unit variance, so this saturates at 14 deviations."""
-_FP8_BLOCK_VALUES = 128
 
 
 @dataclass(frozen=True)
@@ -76,21 +76,10 @@ def judge(
         output_error=_worst_error(sample.output, reference.last_output(token_ids)),
         cache_rows=len(positions),
         cache_error=_worst_error(
-            _values_of(sample.rows, config), reference.cache_rows(token_ids[positions], positions)
+            cache_values(sample.rows, config, FP8_SCALE),
+            reference.cache_rows(token_ids[positions], positions),
         ),
     )
-
-
-def _values_of(rows: torch.Tensor, config: Config) -> torch.Tensor:
-    if config.cache_format == "native":
-        return rows
-    if config.cache_format == "fp8":
-        return rows.view(torch.float8_e4m3fn).float() * FP8_SCALE
-    scales_end = config.cache_row_bytes - config.rope_dim * torch.bfloat16.itemsize
-    latent, scales, rope = rows.tensor_split((config.latent_dim, scales_end), dim=1)
-    scales = scales.view(torch.float32).repeat_interleave(_FP8_BLOCK_VALUES, dim=1)
-    latent = latent.view(torch.float8_e4m3fn).float() * scales[:, : config.latent_dim]
-    return torch.cat([latent, rope.view(torch.bfloat16).float()], dim=1)
 
 
 def _worst_error(rows: torch.Tensor, expected: torch.Tensor) -> float:
