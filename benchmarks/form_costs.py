@@ -52,7 +52,7 @@ def time_form(step: lt.Step, q_len: int, kv_len: int, repeats: int) -> float:
     step.plan([q_len], [kv_len], torch.arange(pages, dtype=torch.int32, device=device)[None])
     assert step._plan is not None
     [(form, _)] = step._plan.parts
-    calls = [lambda: form(q, cache, up_weight, out, step._enter)] * 3
+    calls = [lambda: form(q, cache, None, up_weight, out, step._enter)] * 3
     return time_calls(calls, device, repeats) / 1e6
 
 
