@@ -73,6 +73,72 @@ TEST(Attention, NoCallAllocatesOnceItIsBuilt) {
   }
 }
 
+// Three keys of ones, and two tokens that each see two of them.
+void expect_options_work(const Config& config, const std::string& kernel) {
+  Attention attention(config, {}, {.backend = kernel});
+  const Tensor rows = attention.new_cache(1);
+  Floats half{{0.5F}};
+  const bool scaled = config.cache_format == CacheFormat::fp8;
+  const CacheView cache{rows, scaled ? std::optional(half({})) : std::nullopt};
+  Floats ones{std::vector(4096, 1.F)};
+  Floats out{std::vector(4096, 0.F)};
+  Floats tree_lse{std::vector(4, 0.F)};
+  Floats sparse_lse{std::vector(4, 0.F)};
+  Integers counting{{0, 1, 2}};
+  Integers indptr{{0, 2}};
+  Integers three{{3}};
+  Integers indices{{0, -1, 1, 1, 1, -1}};
+  Values<std::int64_t, DType::int64> masks{{0b01, 0b10}};
+  Values<std::int64_t, DType::int64> accepted{{0b101}};
+  const TensorView q_latent = ones({2, config.heads, config.latent_dim});
+  const TensorView q_rope = ones({2, config.heads, config.rope_dim});
+  const TensorView result = out({2, config.heads, config.latent_dim});
+
+  const int before = allocations;
+  attention.append(cache, ones({3, config.latent_dim}), ones({3, config.rope_dim}), counting({3}));
+  attention.plan(indptr({2}), three({1}), counting({1, 1}), {.tree_mask = masks({2})});
+  attention.decode(q_latent, q_rope, cache, {result, tree_lse({2, 2})});
+  attention.keep_accepted(rows, counting({1, 1}), counting({1}), accepted({1}));
+  attention.sparse(q_latent, q_rope, cache, indices({2, 3}), {result, sparse_lse({2, 2})});
+  attention.check();
+  EXPECT_EQ(allocations, before);
+
+  const double lse = config.softmax_scale * (config.latent_dim + config.rope_dim) + std::log(2);
+  EXPECT_NEAR(tree_lse.data[3], lse, 1e-4);
+  EXPECT_NEAR(sparse_lse.data[3], lse, 1e-4);
+  EXPECT_NEAR(out.data[0], 1, 1e-6);
+}
+
+// Odd sizes leave fp8_block's scales unaligned, which UBSan would see.
+TEST(Attention, NorDoTreesAndSparseAttentionInAnyFormat) {
+  Config config = kConfig;
+  config.latent_dim = 131;
+  config.rope_dim = 5;
+  for (const CacheFormat format : {CacheFormat::native, CacheFormat::fp8, CacheFormat::fp8_block}) {
+    config.cache_format = format;
+    for (const KernelReport& kernel : explain(config, {})) {
+      if (kernel.operation != Operation::decode || kernel.verdict == Verdict::unsupported) continue;
+      SCOPED_TRACE(kernel.name + " " + std::string(name_of(format)));
+      expect_options_work(config, kernel.name);
+    }
+  }
+}
+
+TEST(Arguments, AnFp8BlockCacheIsAlignedAsItsRowsAllow) {
+  constexpr Device kGpu{DeviceType::cuda, 0};
+  alignas(16) std::array<std::uint8_t, 16> memory{};
+  const auto check = [&](int latent_dim, int offset) {
+    const Config config{.latent_dim = latent_dim, .cache_format = CacheFormat::fp8_block};
+    const TensorView view =
+        dense_view(&memory.at(offset), DType::uint8, kGpu, {2, 64, cache_row_bytes(config)});
+    return detail::Arguments(kGpu, config.dtype).cache(view, config, true).shape[2];
+  };
+  EXPECT_EQ(check(512, 0), 656);
+  EXPECT_THROW(check(512, 8), Error);
+  EXPECT_EQ(check(256, 8), 392);
+  EXPECT_THROW(check(256, 4), Error);
+}
+
 TEST(Arguments, RefuseViewsThatNoKernelCouldRead) {
   const detail::Arguments arguments({}, DType::float32);
   Floats values{std::vector(64, 0.F)};

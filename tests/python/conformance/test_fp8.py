@@ -191,8 +191,8 @@ def test_large_logits(decoder, cache_format):
 
 
 @each_format
-def test_131072_keys(decoder, cache_format):
-    keys = 131072 if decoder.device == "cuda" else 4096
+def test_a_long_context(decoder, cache_format):
+    keys = 131072 if decoder.device == "cuda" or decoder.name == "cpu_decode_generic" else 4096
     attention = decoder.attention(cache_format=cache_format, heads=decoder.size(16, 1))
     DecodeCase(attention, [1], [keys]).verify()
 
