@@ -34,6 +34,13 @@ __device__ inline unsigned lane_index() {
   return lane;
 }
 
+// Hides how a pointer was made. Otherwise the compiler folds later constant offsets into the terms
+// that it came from, at a register and a 64-bit addition for each.
+__device__ inline const std::byte* opaque(const std::byte* pointer) {
+  asm("" : "+l"(pointer));
+  return pointer;
+}
+
 __device__ inline void report(FaultWord* fault, FaultKind kind, int index, int value) {
   atomicMax(fault, Fault{kind, index, value}.pack());
 }
@@ -79,6 +86,30 @@ __device__ inline std::uint32_t shared_address(const void* pointer) {
   return static_cast<std::uint32_t>(__cvta_generic_to_shared(pointer));
 }
 
+template <class Value>
+__device__ inline Value load_shared(std::uint32_t address) {
+  Value value;
+  if constexpr (std::is_same_v<Value, float>) {
+    asm volatile("ld.shared.f32 %0, [%1];" : "=f"(value) : "r"(address) : "memory");
+  } else {
+    asm volatile("ld.shared.v4.b32 {%0, %1, %2, %3}, [%4];"
+                 : "=r"(value.x), "=r"(value.y), "=r"(value.z), "=r"(value.w)
+                 : "r"(address)
+                 : "memory");
+  }
+  return value;
+}
+
+__device__ inline void store_shared(std::uint32_t address, std::uint32_t value) {
+  asm volatile("st.shared.b32 [%0], %1;" ::"r"(address), "r"(value) : "memory");
+}
+
+__device__ inline void store_shared(std::uint32_t address, uint4 value) {
+  asm volatile("st.shared.v4.b32 [%0], {%1, %2, %3, %4};" ::"r"(address), "r"(value.x),
+               "r"(value.y), "r"(value.z), "r"(value.w)
+               : "memory");
+}
+
 // Copies 16 bytes in the background; writes zeros, and reads nothing, unless `valid`.
 __device__ inline void copy_async(std::uint32_t destination, const void* source, bool valid) {
   asm volatile("cp.async.cg.shared.global.L2::128B [%0], [%1], 16, %2;" ::"r"(destination),
@@ -105,6 +136,18 @@ __device__ inline void load_matrices(std::uint32_t (&pairs)[4], std::uint32_t ro
 // A barrier among some of a block's warps. Id 0 is __syncthreads().
 __device__ inline void sync_threads(int id, int threads) {
   asm volatile("bar.sync %0, %1;" ::"r"(id), "r"(threads) : "memory");
+}
+
+// The same, and whether any of the threads met the condition.
+__device__ inline bool any_thread(bool condition, int id, int threads) {
+  int any;
+  asm volatile(
+      "{ .reg .pred own, any; setp.ne.b32 own, %1, 0; bar.red.or.pred any, %2, %3, own;\n"
+      "selp.b32 %0, 1, 0, any; }"
+      : "=r"(any)
+      : "r"(int{condition}), "r"(id), "r"(threads)
+      : "memory");
+  return any != 0;
 }
 
 __device__ inline void arrive_threads(int id, int threads) {

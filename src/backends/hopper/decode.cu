@@ -1,53 +1,35 @@
 #include <algorithm>
 
 #include "backends/hopper/decode.hpp"
-#include "backends/hopper/decode_narrow.cuh"
-#include "backends/hopper/decode_wide.cuh"
+#include "backends/hopper/decode_code.cuh"
 #include "core/message.hpp"
 
 namespace latentia::detail {
 namespace hopper {
 namespace {
 
-constexpr int kBlockRows = 64;  // The most that one block attends.
+constexpr int kMostBlockRows = 64;
+constexpr int kMostSwappedRows = 32;  // Of a 16-bit cache; more would saturate shared memory.
 
-struct KernelCode {
-  void (*function)(PagedDecodeParams);
-  int threads;
-  std::size_t shared_bytes;
-};
-
-template <class Element, int kLatentDim>
-KernelCode code_for_rows(int rows) {
-  const auto describe = []<class Kernel>(void (*function)(PagedDecodeParams), Kernel) {
-    return KernelCode{function, Kernel::kThreads, sizeof(typename Kernel::Shared)};
-  };
-  switch (rows) {
-    case 16:
-      return describe(decode_narrow<Element, kLatentDim, 16>,
-                      NarrowDecode<Element, kLatentDim, 16>{});
-    case 32:
-      return describe(decode_narrow<Element, kLatentDim, 32>,
-                      NarrowDecode<Element, kLatentDim, 32>{});
-    default:
-      return describe(decode_wide<Element, kLatentDim>, WideDecode<Element, kLatentDim>{});
-  }
+// With batch invariance all of a model's kernels must round alike, so it takes one family of them.
+int block_rows(const Config& config, int unit_rows) {
+  const bool stays_swapped = config.batch_invariant && config.heads <= kMostSwappedRows &&
+                             config.cache_format == CacheFormat::native;
+  return std::min(unit_rows, stays_swapped ? kMostSwappedRows : kMostBlockRows);
 }
 
 KernelCode code_for(const Config& config, int rows) {
-  const auto for_element = [&]<class Element>(Element) {
-    return config.latent_dim == 512 ? code_for_rows<Element, 512>(rows)
-                                    : code_for_rows<Element, 256>(rows);
-  };
-  return config.dtype == DType::bfloat16 ? for_element(__nv_bfloat16{}) : for_element(__half{});
+  if (config.cache_format != CacheFormat::native) return fp8_code(config, rows);
+  return rows <= kMostSwappedRows ? swapped_code(config, rows) : wide_code(config);
 }
 
-WorkShape work_shape(int rows, const DeviceInfo& device) {
+WorkShape work_shape(const Config& config, const DeviceInfo& device, int rows) {
+  const int gang_blocks = rows / block_rows(config, rows);
   const int partitions =
-      std::clamp(device.multiprocessors / ceil_div(rows, kBlockRows), 1, WorkShape::kMaxPartitions);
+      std::clamp(device.multiprocessors / gang_blocks, 1, WorkShape::kMaxPartitions);
   // With few rows a piece costs its bytes, so it pays to cut inside a tile. With many it costs
   // whole tiles of arithmetic.
-  if (rows < kBlockRows) {
+  if (rows < kMostBlockRows) {
     constexpr int kQuantum = 32;
     return {rows, partitions, kQuantum, 2 * rows / kQuantum};
   }
@@ -57,22 +39,33 @@ WorkShape work_shape(int rows, const DeviceInfo& device) {
 class HopperDecode final : public DecodeKernel {
  public:
   HopperDecode(const KernelContext& context, int rows)
-      : shape_(work_shape(rows, context.device)),
+      : config_(context.config),
+        shape_(work_shape(config_, context.device, rows)),
         planner_(context, shape_),
-        code_(code_for(context.config, rows)),
-        tile_panels_(context.config.latent_dim / kPanelColumns + 1) {
+        code_(code_for(config_, block_rows(config_, rows))),
+        gang_blocks_(rows / block_rows(config_, rows)) {
     load_kernel(code_.function, code_.shared_bytes);
   }
 
   void plan(const Batch& batch, Stream stream) override { planner_.plan(batch, stream); }
 
   void decode(const Batch& batch, const DecodeArgs& args, Stream stream) override {
-    const int gang_blocks = ceil_div(shape_.unit_rows, kBlockRows);
-    PagedDecodeParams params{.decode = planner_.params(batch, args), .gang_blocks = gang_blocks};
-    params.has_cache_map = describe_cache(args.cache, params.cache_map);
-    params.cluster_blocks = params.has_cache_map && gang_blocks % 2 == 0 ? 2 : 1;
+    PagedDecodeParams params{.decode = planner_.params(batch, args)};
+    params.has_boxes = describe_boxes(args.cache, params.cache_map);
+    attend(params, stream);
+  }
+
+  void sparse(const SparseArgs& args, Stream stream) override {
+    PagedDecodeParams params{.decode = planner_.plan_sparse(args, stream)};
+    attend(params, stream);
+  }
+
+ private:
+  void attend(PagedDecodeParams& params, Stream stream) const {
+    params.gang_blocks = gang_blocks_;
+    params.cluster_blocks = params.has_boxes && gang_blocks_ % 2 == 0 ? 2 : 1;
     launch(code_.function,
-           {.blocks = dim3(gang_blocks, shape_.partitions),
+           {.blocks = dim3(gang_blocks_, shape_.partitions),
             .threads = code_.threads,
             .shared_bytes = code_.shared_bytes,
             .cluster_blocks = params.cluster_blocks,
@@ -81,28 +74,33 @@ class HopperDecode final : public DecodeKernel {
     planner_.finish(params.decode, stream);
   }
 
- private:
-  // False where no group of keys could be a box: it takes eight keys of a page, in whole panels.
-  bool describe_cache(const TensorView& cache, CUtensorMap& map) const {
+  // False where no group of keys could be a box. It takes eight keys of a page, which are whole
+  // panels of a 16-bit cache or one run of an FP8 cache's bytes.
+  bool describe_boxes(const TensorView& cache, CUtensorMap& map) const {
     const std::int64_t pages = cache.shape[0];
     const std::int64_t page_size = cache.shape[1];
     const std::int64_t row = cache.shape[2];
-    if (pages == 0 || page_size < kGroupRows || row % kPanelColumns != 0) return false;
+    if (pages == 0 || page_size < kGroupRows) return false;
+    if (config_.cache_format != CacheFormat::native) return cache.strides[1] == row;
+    if (row % kPanelColumns != 0) return false;
     // A missing rotary panel lies outside the tensor, and so reads as zeros.
+    const int tile_panels = config_.latent_dim / kPanelColumns + 1;
     map = encoder_.encode(cache.data, {{kPanelColumns, 1, kPanelColumns},
                                        {page_size, cache.strides[1], kGroupRows},
-                                       {row / kPanelColumns, kPanelColumns, tile_panels_},
+                                       {row / kPanelColumns, kPanelColumns, tile_panels},
                                        {pages, cache.strides[0], 1}});
     return true;
   }
 
+  Config config_;
   WorkShape shape_;
   DecodePlanner planner_;
   KernelCode code_;
-  int tile_panels_;
+  int gang_blocks_;
   TensorMapEncoder encoder_;
 };
 
+template <int kRows>
 std::optional<std::string> refusal(const Config& config, const DeviceInfo& device) {
   if (device.compute_capability != 90) return "it needs a Hopper GPU (compute capability 9.0)";
   if (config.dtype == DType::float32) return "dtype is float32; it takes bfloat16 or float16";
@@ -112,7 +110,15 @@ std::optional<std::string> refusal(const Config& config, const DeviceInfo& devic
   if (config.rope_dim > kPanelColumns || config.rope_dim % 8 != 0) {
     return message("rope_dim is ", config.rope_dim, "; it takes multiples of 8 from 0 to 64");
   }
-  if (config.batch_invariant) return "batch_invariant is set; it cuts keys to suit the batch";
+  if (config.cache_format != CacheFormat::native) {
+    if (config.latent_dim == 512 && config.rope_dim == 64) return std::nullopt;
+    return message("(latent_dim, rope_dim) is (", config.latent_dim, ", ", config.rope_dim,
+                   "); with an FP8 cache it takes (512, 64)");
+  }
+  if (config.batch_invariant && kRows <= kMostSwappedRows && config.heads > kMostSwappedRows) {
+    return message("heads is ", config.heads, "; with batch_invariant it takes up to ",
+                   kMostSwappedRows);
+  }
   return std::nullopt;
 }
 
@@ -120,14 +126,19 @@ template <int kRows>
 DecodeEntry entry(std::string_view name) {
   return {.name = name,
           .backend = "hopper",
-          .refusal = refusal,
+          .refusal = refusal<kRows>,
           .scratch_bytes =
               [](const Config& config, const DeviceInfo& device) {
-                return DecodePlanner::scratch_bytes(config, work_shape(kRows, device));
+                return DecodePlanner::scratch_bytes(config, work_shape(config, device, kRows));
               },
           .create = [](const KernelContext& context) -> std::unique_ptr<DecodeKernel> {
             return std::make_unique<HopperDecode>(context, kRows);
-          }};
+          },
+          .sparse_scratch_bytes =
+              [](const Config& config, const DeviceInfo& device) {
+                return DecodePlanner::sparse_scratch_bytes(config,
+                                                           work_shape(config, device, kRows));
+              }};
 }
 
 }  // namespace

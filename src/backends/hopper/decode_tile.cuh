@@ -6,6 +6,7 @@
 #pragma once
 
 #include "backends/cuda/decode_plan.cuh"
+#include "backends/hopper/tma.cuh"
 #include "backends/hopper/wgmma.cuh"
 
 namespace latentia::detail::hopper {
@@ -22,17 +23,22 @@ __device__ inline int lane_copy_row() { return lane_index() / kPanelChunks; }
 
 template <int kLatentDim>
 struct Tile {
+  static constexpr bool kIsNative = true;
   static constexpr int kLatentPanels = kLatentDim / kPanelColumns;
   static constexpr int kRotaryPanel = kLatentPanels;
   static constexpr int kGroupBytes = (kLatentPanels + 1) * kPanelAlignment;
+  static constexpr int kBoxBytes = kGroupBytes;
 
   static constexpr int bytes(int rows) { return rows / kGroupRows * kGroupBytes; }
 
   std::uint32_t address;
 
+  __device__ std::uint32_t group(std::uint32_t index) const {
+    return address + index * kGroupBytes;
+  }
+
   __device__ std::uint32_t chunk(std::uint32_t row, int panel, std::uint32_t index) const {
-    return address + row / kGroupRows * kGroupBytes + swizzled(row % kGroupRows, index) +
-           panel * kPanelAlignment;
+    return group(row / kGroupRows) + swizzled(row % kGroupRows, index) + panel * kPanelAlignment;
   }
 
   template <Summed kSummed>
@@ -46,36 +52,76 @@ struct Tile {
                            bool valid) const {
     const int index = lane_index() % kPanelChunks;
     const std::uint32_t destination = chunk(row, 0, index);
+    latent = opaque(latent + index * kChunkBytes);
 #pragma unroll
     for (int panel = 0; panel < kLatentPanels; ++panel) {
-      copy_async(destination + panel * kPanelAlignment,
-                 latent + index * kChunkBytes + panel * kPanelRowBytes, valid);
+      copy_async(destination + panel * kPanelAlignment, latent + panel * kPanelRowBytes, valid);
     }
     copy_async(destination + kRotaryPanel * kPanelAlignment, rope + index * kChunkBytes,
                valid && index * kChunkBytes < rope_dim * DecodeParams::kElementBytes);
   }
 
+  __device__ void load_key(int row, const std::byte* key, int rope_dim, bool valid) const {
+    load_row(row, key, key + kLatentPanels * kPanelRowBytes, rope_dim, valid);
+  }
+
   // Eight lanes copy some panels of one row out.
-  template <int kFirstPanel, int kPanels>
-  __device__ void store_row(int row, std::byte* destination) const {
+  template <int kPanels>
+  __device__ void store_row(int row, int first_panel, std::byte* destination) const {
     const int index = lane_index() % kPanelChunks;
     uint4 values[kPanels];
 #pragma unroll
-    for (int i = 0; i < kPanels; ++i) values[i] = load_chunk(chunk(row, kFirstPanel + i, index));
+    for (int i = 0; i < kPanels; ++i)
+      values[i] = load_shared<uint4>(chunk(row, first_panel + i, index));
 #pragma unroll
     for (int i = 0; i < kPanels; ++i) {
-      __stcg(reinterpret_cast<uint4*>(destination) + (kFirstPanel + i) * kPanelChunks + index,
+      __stcg(reinterpret_cast<uint4*>(destination) + (first_panel + i) * kPanelChunks + index,
              values[i]);
     }
   }
+};
 
-  __device__ static uint4 load_chunk(std::uint32_t source) {
-    uint4 value;
-    asm volatile("ld.shared.v4.b32 {%0, %1, %2, %3}, [%4];"
-                 : "=r"(value.x), "=r"(value.y), "=r"(value.z), "=r"(value.w)
-                 : "r"(source)
-                 : "memory");
-    return value;
+// Where a box of keys goes: to this block, or to the same place in both blocks of the cluster.
+struct BoxTarget {
+  static constexpr std::uint16_t kBothBlocks = 0b11;
+
+  std::uint32_t address;
+  Barrier& filled;
+  CachePolicy policy;
+  bool is_shared;
+
+  __device__ void load(const CUtensorMap& map, int offset, int page) const {
+    if (is_shared) {
+      asm volatile(
+          "cp.async.bulk.tensor.4d.shared::cluster.global.mbarrier::complete_tx::bytes"
+          ".multicast::cluster.L2::cache_hint [%0], [%1, {0, %2, 0, %3}], [%4], %5, %6;" ::"r"(
+              address),
+          "l"(&map), "r"(offset), "r"(page), "r"(filled.address()), "h"(kBothBlocks),
+          "l"(policy.bits)
+          : "memory");
+    } else {
+      asm volatile(
+          "cp.async.bulk.tensor.4d.shared::cluster.global.mbarrier::complete_tx::bytes"
+          ".L2::cache_hint [%0], [%1, {0, %2, 0, %3}], [%4], %5;" ::"r"(address),
+          "l"(&map), "r"(offset), "r"(page), "r"(filled.address()), "l"(policy.bits)
+          : "memory");
+    }
+  }
+
+  __device__ void load(const std::byte* source, int bytes) const {
+    if (is_shared) {
+      asm volatile(
+          "cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes"
+          ".multicast::cluster.L2::cache_hint [%0], [%1], %2, [%3], %4, %5;" ::"r"(address),
+          "l"(source), "r"(bytes), "r"(filled.address()), "h"(kBothBlocks), "l"(policy.bits)
+          : "memory");
+    } else {
+      asm volatile(
+          "cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes"
+          ".L2::cache_hint [%0], [%1], %2, [%3], %4;" ::"r"(address),
+          "l"(source), "r"(bytes), "r"(filled.address()), "l"(policy.bits)
+          : "memory");
+    }
   }
 };
 
@@ -84,11 +130,23 @@ __device__ inline int tile_count(const Piece& piece) {
   return max(1, ceil_div(piece.key_end - piece.key_begin, kTileKeys));
 }
 
+// How many of a piece's tiles hide no key from `first_row` or any later row.
+__device__ inline int open_tiles(const DecodeParams& params, const Piece& piece, int first_row) {
+  const int limit = params.open_limit(piece, first_row);
+  return warp_uniform(limit < piece.key_end ? (limit - piece.key_begin) / kTileKeys
+                                            : tile_count(piece));
+}
+
 // A position in a ring of buffers that a producer fills and consumers empty.
 template <int kSlots>
 struct RingCursor {
   int slot = 0;
   std::uint32_t parity = 0;
+
+  __device__ static RingCursor after(unsigned steps) {
+    static_assert((kSlots & (kSlots - 1)) == 0, "the count may wrap");
+    return {static_cast<int>(steps % kSlots), steps / kSlots % 2};
+  }
 
   __device__ void advance() {
     if (++slot < kSlots) return;
@@ -112,10 +170,27 @@ struct RingBarriers {
 
   __device__ void wait_until_empty(RingCursor<kSlots> at) { emptied[at.slot].wait(at.parity ^ 1); }
 
-  __device__ void wait_until_full(RingCursor<kSlots> at) {
-    filled[at.slot].wait(at.parity);
-    fence_async_proxy();  // Rows may have come by copy_async().
+  __device__ void wait_until_full(RingCursor<kSlots> at) { filled[at.slot].wait(at.parity); }
+
+  // Waits for the next slot to fill, and moves past it.
+  __device__ int claim(RingCursor<kSlots>& at) {
+    const int slot = at.slot;
+    wait_until_empty(at);
+    at.advance();
+    return slot;
   }
+
+  // For a whole warp.
+  __device__ void release(int slot) {
+    __syncwarp();
+    if (elect_one()) emptied[slot].arrive();
+  }
+};
+
+template <class AnyTile>
+struct Claim {
+  AnyTile tile;
+  Barrier* filled;
 };
 
 }  // namespace latentia::detail::hopper

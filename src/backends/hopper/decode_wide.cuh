@@ -19,9 +19,7 @@ struct WideDecode {
   static constexpr int kRows = 64;
   static constexpr int kThreads = 3 * kWarpgroupThreads;
   static constexpr int kSlots = 3;
-  static constexpr int kPieceRecords = 4;  // More pieces than fit in the ring.
   using DecodeTile = Tile<kLatentDim>;
-  using Loader = PagedLoader<kLatentDim>;
   using Cursor = RingCursor<kSlots>;
   static constexpr int kPanels = DecodeTile::kLatentPanels;
   static constexpr int kPanelValues = kPanelColumns / 2;  // Of an accumulator, in a thread.
@@ -33,43 +31,30 @@ struct WideDecode {
   enum NamedBarrier { kScorer = 1, kSummer, kRescale, kMultiply = kRescale + kSlots };
 
   struct Shared {
+    static constexpr int kRows = WideDecode::kRows;
+    static constexpr int kSlots = WideDecode::kSlots;
+    static constexpr int kQuerySlots = kSlots;
+    using KeyTile = DecodeTile;
+
     std::byte tiles[kSlots][DecodeTile::bytes(kTileKeys)];
     std::byte rotary_queries[kRows * kPanelRowBytes];
-    Piece pieces[kPieceRecords];
+    TileNotes<kSlots> notes;
     float2 rescales[kSlots][kRows / 2];  // For the two rows of each quad of lanes.
     float2 normalisers[kSlots][kRows / 2];
-    RingBarriers<kSlots> ring;
 
-    __device__ DecodeTile tile(int slot) { return {shared_address(tiles[slot])}; }
+    __device__ void init_barriers(int cluster_blocks) {
+      notes.ring.init(2 * kWarpgroupWarps * cluster_blocks);
+    }
+
+    __device__ DecodeTile key_tile(int slot) { return {shared_address(tiles[slot])}; }
+
+    __device__ Claim<DecodeTile> claim_queries(Cursor& keys, Cursor& /*queries*/) {
+      const int slot = notes.ring.claim(keys);
+      return {key_tile(slot), &notes.ring.filled[slot]};
+    }
   };
 
   __device__ static int first_row_of_block() { return static_cast<int>(blockIdx.x) * kRows; }
-
-  struct Sink {
-    Shared& shared;
-    Cursor at;
-    int record = 0;
-
-    __device__ void fill_queries(const Loader& loader, const Piece& piece) {
-      shared.ring.wait_until_empty(at);
-      loader.template load_queries<kRows>(piece, first_row_of_block(), shared.tile(at.slot),
-                                          shared.pieces[record], shared.ring.filled[at.slot]);
-      record = (record + 1) % kPieceRecords;
-      at.advance();
-    }
-
-    __device__ void fill_keys(const Loader& loader, const Piece& piece,
-                              const typename Loader::Location& location) {
-      shared.ring.wait_until_empty(at);
-      loader.load_keys(piece, location, shared.tile(at.slot), shared.ring.filled[at.slot]);
-      at.advance();
-    }
-
-    // The block must outlive the other block's last arrival at its barriers.
-    __device__ void drain() {
-      for (int slot = 0; slot < kSlots; ++slot, at.advance()) shared.ring.wait_until_empty(at);
-    }
-  };
 
   // What scorer and summer have in common: a thread holds rows row_of(0) and row_of(1).
   class Consumer {
@@ -92,9 +77,7 @@ struct WideDecode {
     }
 
     __device__ void release(int slot, int arrivals = 1) const {
-      if (const int lane = lane_index(); lane < params_.cluster_blocks) {
-        arrive_in_block(shared_.ring.emptied[slot], lane, arrivals);
-      }
+      shared_.notes.release(slot, params_.cluster_blocks, arrivals);
     }
 
     template <int kValues>
@@ -144,8 +127,8 @@ struct WideDecode {
       for (int base = 0; base < 16; base += kCopyRows) {
         const int row = warp_ * 16 + base + lane_copy_row();
         if (row < rows) {
-          shared_.tile(slot).template store_row<kFirstPanel, kCount>(
-              row, params_.decode.out_row(piece, first + row));
+          shared_.key_tile(slot).template store_row<kCount>(
+              row, kFirstPanel, params_.decode.out_row(piece, first + row));
         }
       }
       __syncwarp();
@@ -163,26 +146,27 @@ struct WideDecode {
 
     __device__ void run() {
       Cursor at;
-      for (int record = 0;; record = (record + 1) % kPieceRecords) {
-        shared_.ring.wait_until_full(at);
-        const Piece& piece = shared_.pieces[record];
+      for (int record = 0;; record = shared_.notes.next(record)) {
+        shared_.notes.ring.wait_until_full(at);
+        const Piece& piece = shared_.notes.pieces[record];
         start(at.slot);
         at.advance();
 
         const int tiles = warp_uniform(tile_count(piece));
-        const int open_tiles = warp_uniform(
-            (params_.decode.key_limit(piece, first_row_of_block()) - piece.key_begin) / kTileKeys);
+        const int open = open_tiles(params_.decode, piece, first_row_of_block());
         int previous = 0;
         for (int tile = 0; tile < tiles; ++tile) {
-          shared_.ring.wait_until_full(at);
+          shared_.notes.ring.wait_until_full(at);
+          fence_async_proxy();  // Rows may have come by copy_async().
+          const bool is_open = tile < open && shared_.notes.present[at.slot].all == kAllKeys;
           float scores[kPanelValues];
-          score(scores, shared_.tile(at.slot), tile > 0, previous);
+          score(scores, shared_.key_tile(at.slot), tile > 0, previous);
           if (tile > 0) this->release(previous);
-          if (tile >= open_tiles) mask(scores, piece, tile);
+          if (!is_open) mask(scores, piece, tile, at.slot);
           share_weights(scores, at.slot);
           pin(sums_);
           begin_products();
-          this->add_values(sums_, shared_.tile(at.slot), kPanels - 1);
+          this->add_values(sums_, shared_.key_tile(at.slot), kPanels - 1);
           commit_products();
           previous = at.slot;
           at.advance();
@@ -199,7 +183,7 @@ struct WideDecode {
     using Consumer::warp_;
 
     __device__ void start(int slot) {
-      const std::uint32_t corner = this->first_block(shared_.tile(slot));
+      const std::uint32_t corner = this->first_block(shared_.key_tile(slot));
       const unsigned lane = lane_index();
 #pragma unroll
       for (int step = 0; step < kPanelSteps; ++step) {
@@ -247,15 +231,19 @@ struct WideDecode {
       pin(sums_);
     }
 
-    __device__ void mask(float (&scores)[kPanelValues], const Piece& piece, int tile) const {
-      const int first_key = piece.key_begin + tile * kTileKeys + lane_index() % 4 * 2;
+    __device__ void mask(float (&scores)[kPanelValues], const Piece& piece, int tile,
+                         int slot) const {
+      const DecodeParams& decode = params_.decode;
 #pragma unroll
       for (int half = 0; half < 2; ++half) {
         const int row = first_row_of_block() + this->row_of(half);
-        const int limit = params_.decode.key_limit(piece, row) - first_key;
+        KeySet visible = decode.visible_keys(piece, row, piece.key_begin + tile * kTileKeys,
+                                             decode.hidden_tokens(piece, row));
+        visible = (visible & shared_.notes.present[slot].all) >> lane_index() % 4 * 2;
 #pragma unroll
         for (int i = 0; i < kPanelValues / 2; ++i) {
-          if (i / 2 * 8 + i % 2 >= limit) scores[i / 2 * 4 + half * 2 + i % 2] = -kInfinity;
+          if ((visible & KeySet{1} << (i / 2 * 8 + i % 2)) == 0)
+            scores[i / 2 * 4 + half * 2 + i % 2] = -kInfinity;
         }
       }
     }
@@ -291,7 +279,7 @@ struct WideDecode {
         scores[i] = fast_exp2(scores[i] * params_.decode.scale_log2 - maxima_[i / 2 % 2]);
         totals_[i / 2 % 2] += scores[i];
       }
-      this->store_panels(scores, shared_.tile(slot), DecodeTile::kRotaryPanel);
+      this->store_panels(scores, shared_.key_tile(slot), DecodeTile::kRotaryPanel);
       this->scale(sums_, factors);
       fence_async_proxy();
       __syncwarp();  // A warp's products read only its own rows of the weights.
@@ -317,7 +305,7 @@ struct WideDecode {
       pin(sums_);
       this->scale(sums_, factors);
       sync_threads(kScorer, kWarpgroupThreads);
-      this->store_panels(sums_, shared_.tile(slot), kPanels - 1);
+      this->store_panels(sums_, shared_.key_tile(slot), kPanels - 1);
       this->template write_results<kPanels - 1, 1>(piece, slot);
     }
 
@@ -333,15 +321,15 @@ struct WideDecode {
 
     __device__ void run() {
       Cursor at;
-      for (int record = 0;; record = (record + 1) % kPieceRecords) {
+      for (int record = 0;; record = shared_.notes.next(record)) {
         at.advance();  // Past the queries.
         for (float& sum : low_sums_) sum = 0;
         for (float& sum : high_sums_) sum = 0;
         sync_threads(kRescale + at.slot, 2 * kWarpgroupThreads);
-        const Piece& piece = shared_.pieces[record];
+        const Piece& piece = shared_.notes.pieces[record];
         for (int tiles = warp_uniform(tile_count(piece));;) {
           sync_threads(kMultiply + at.slot, 2 * kWarpgroupThreads);
-          add_tile(shared_.tile(at.slot));
+          add_tile(shared_.key_tile(at.slot));
           if (--tiles == 0) break;
           this->release(at.slot);
           at.advance();
@@ -386,8 +374,9 @@ struct WideDecode {
     __device__ void finish(const Piece& piece, int slot) {
       scale_sums(shared_.normalisers[slot][this->quad()]);
       sync_threads(kSummer, kWarpgroupThreads);  // Every warp has read the values.
-      this->store_panels(low_sums_, shared_.tile(slot), 0);
-      if constexpr (kHighPanels > 0) this->store_panels(high_sums_, shared_.tile(slot), kLowPanels);
+      this->store_panels(low_sums_, shared_.key_tile(slot), 0);
+      if constexpr (kHighPanels > 0)
+        this->store_panels(high_sums_, shared_.key_tile(slot), kLowPanels);
       this->template write_results<0, kPanels - 1>(piece, slot);
     }
 
@@ -403,24 +392,12 @@ __global__ void __launch_bounds__(WideDecode<Element, kLatentDim>::kThreads, 1)
   using Kernel = WideDecode<Element, kLatentDim>;
   extern __shared__ __align__(kPanelAlignment) std::byte decode_memory[];
   auto& shared = *reinterpret_cast<typename Kernel::Shared*>(decode_memory);
-  if (threadIdx.x == 0) {
-    if (params.has_cache_map) prefetch_map(params.cache_map);
-    shared.ring.init(2 * kWarpgroupWarps * params.cluster_blocks);
-    publish_barriers();
-  }
-  __syncthreads();
-  sync_cluster();
   const int warp = warp_uniform(static_cast<int>(threadIdx.x) / kWarpThreads);
-  const Piece* first = params.decode.plan.first_pieces + blockIdx.y;
-
-  wait_for_previous_kernel();
-  let_next_kernel_start();
-  if (!params.decode.has_work(*first)) return;
+  const Piece* first = start_block(params, shared);
+  if (first == nullptr) return;
   if (warp < kWarpgroupWarps) {
     lower_register_limit<24>();
-    typename Kernel::Sink sink{shared};
-    typename Kernel::Loader(params, warp).run(first, sink);
-    sink.drain();
+    PagedLoader(params, shared, warp).run(first);
   } else if (warp < 2 * kWarpgroupWarps) {
     raise_register_limit<224>();
     typename Kernel::Scorer(params, shared, warp % kWarpgroupWarps).run();

@@ -1,159 +1,185 @@
-// How decode's tiles are loaded from a paged cache. The kernels only see full tiles, with zeros
+// How decode's tiles are loaded from the cache. The kernels only see full tiles, with zeros
 // wherever there is no key, so nothing that the cache holds past a length can reach them.
 //
 // Each warp of the producer warpgroup loads two groups of every tile. A group of eight keys in one
-// page goes through the copy engine; any other is copied row by row.
+// page goes through the copy engine as a box; any other is copied row by row.
 #pragma once
 
 #include "backends/hopper/cluster.cuh"
 #include "backends/hopper/decode_tile.cuh"
-#include "backends/hopper/tma.cuh"
 
 namespace latentia::detail::hopper {
 
 struct PagedDecodeParams {
   CUtensorMap cache_map;  // Axes: a panel's columns, a page's keys, panels, pages.
   DecodeParams decode;
-  bool has_cache_map;
+  bool has_boxes;
   int gang_blocks;     // Neighbouring blocks that attend different rows to the same keys.
-  int cluster_blocks;  // 2 if pairs of them load each key once for both, else 1.
+  int cluster_blocks;  // 2 if pairs of them load each box once for both, else 1.
 };
 
-template <int kLatentDim>
+// The keys of a tile that were loaded. Each producer warp writes a quarter.
+union PresentKeys {
+  KeySet all;
+  std::uint16_t of_warp[kWarpgroupWarps];
+};
+
+// What the producer tells the consumers beside the tiles themselves.
+template <int kSlots>
+struct TileNotes {
+  static constexpr int kPieces = 8;  // More than can be under way at once.
+
+  Piece pieces[kPieces];
+  PresentKeys present[kSlots];
+  RingBarriers<kSlots> ring;
+
+  __device__ static int next(unsigned piece) { return (piece + 1) % kPieces; }
+
+  // For a whole warp. Every block of the cluster may write the slot next.
+  __device__ void release(int slot, int cluster_blocks, int arrivals = 1) {
+    if (const int lane = lane_index(); lane < cluster_blocks) {
+      arrive_in_block(ring.emptied[slot], lane, arrivals);
+    }
+  }
+};
+
+// `Shared` has `notes`, and gives the tiles: key_tile(slot), and claim_queries(keys, queries),
+// which waits for room and advances whichever cursor it uses.
+template <class Shared>
 class PagedLoader {
  public:
-  using KeyTile = Tile<kLatentDim>;
+  __device__ PagedLoader(const PagedDecodeParams& params, Shared& shared, int warp)
+      : params_(params), shared_(shared), warp_(warp) {}
 
-  // Where one of a warp's 16 keys is; both halves of the warp hold the same.
-  struct Location {
-    int page;
-    int offset;
-    bool in_range;
-  };
-
-  __device__ PagedLoader(const PagedDecodeParams& params, int warp)
-      : params_(params), warp_(warp) {}
-
-  __device__ Location locate(const Piece& piece, int tile_begin) const {
-    const Divisor& page_size = params_.decode.page_size;
-    const int key = tile_begin + warp_ * kWarpKeys + lane_index() % kWarpKeys;
-    const int index = page_size.quotient(key);
-    const bool in_range = key < piece.key_end;
-    return {in_range ? __ldg(piece.table + index) : -1, key - index * page_size.value(), in_range};
-  }
-
-  __device__ void load_keys(const Piece& piece, Location location, KeyTile tile,
-                            Barrier& filled) const {
-    if (location.in_range)
-      location.page = params_.decode.place(piece, piece.key_begin, location.page).page;
-    const unsigned box_ends = __ballot_sync(kAllLanes, location.page >= 0 && ends_box(location));
-    int boxes = 0;
-#pragma unroll 1
-    for (int group = 0; group < kWarpGroups; ++group) {
-      const int last_lane = (group + 1) * kGroupRows - 1;
-      if (box_ends >> last_lane & 1) {
-        ++boxes;
-        const int page = __shfl_sync(kAllLanes, location.page, last_lane);
-        const int offset = __shfl_sync(kAllLanes, location.offset, last_lane) - (kGroupRows - 1);
-        if (elect_one()) load_box(tile, group, page, offset, filled);
-      } else {
-        copy_group(tile, group, location);
+  __device__ void run(const Piece* piece) {
+    for (int record = 0;; record = shared_.notes.next(record)) {
+      int entry = params_.decode.table_entry(*piece, own_key(piece->key_begin));
+      load_queries(*piece, shared_.notes.pieces[record]);
+      int begin = warp_uniform(piece->key_begin);
+      for (int tiles = warp_uniform(tile_count(*piece)); tiles > 0; --tiles) {
+        load_keys(params_.decode.place(*piece, own_key(begin), entry));
+        begin += kTileKeys;
+        entry = params_.decode.table_entry(*piece, own_key(begin));
       }
+      if (piece->next == Piece::kNone) break;
+      piece = params_.decode.plan.pieces + piece->next;
     }
-    if (boxes < kWarpGroups) filled.hold_for_copies();
-    __syncwarp();
-    if (elect_one()) filled.arrive_expecting(boxes * KeyTile::kGroupBytes);
+    if (params_.cluster_blocks == 1) return;
+    // The block must outlive the other block's last arrival at its barriers.
+    for (int slot = 0; slot < Shared::kSlots; ++slot, keys_.advance()) {
+      shared_.notes.ring.wait_until_empty(keys_);
+    }
   }
 
-  // Loads `kRows` of the piece's rows from `first` on, and hands `record` a copy of the piece.
-  template <int kRows>
-  __device__ void load_queries(const Piece& piece, int first, KeyTile tile, Piece& record,
-                               Barrier& filled) const {
+ private:
+  using KeyTile = typename Shared::KeyTile;
+  static constexpr int kWarpKeys = kTileKeys / kWarpgroupWarps;
+  static constexpr int kWarpGroups = kWarpKeys / kGroupRows;
+
+  __device__ int own_key(int tile_begin) const {
+    return tile_begin + warp_ * kWarpKeys + lane_index() % kWarpKeys;
+  }
+
+  __device__ void load_queries(const Piece& piece, Piece& record) {
     const DecodeParams& decode = params_.decode;
+    const auto [tile, filled] = shared_.claim_queries(keys_, queries_);
+    const int first = static_cast<int>(blockIdx.x) * Shared::kRows;
 #pragma unroll 1
-    for (int base = warp_ * kCopyRows; base < kRows; base += kWarpgroupWarps * kCopyRows) {
+    for (int base = warp_ * kCopyRows; base < Shared::kRows; base += kWarpgroupWarps * kCopyRows) {
       const int row = base + lane_copy_row();
       const int index = piece.first_row + first + row;
       tile.load_row(row, decode.q_latent.row(index, decode.heads),
                     decode.q_rope.row(index, decode.heads), decode.rope_dim,
                     first + row < decode.live_rows(piece));
     }
-    filled.hold_for_copies();
+    filled->hold_for_copies();
     if (warp_ == 0 && lane_index() < static_cast<int>(sizeof(Piece) / sizeof(int))) {
       reinterpret_cast<int*>(&record)[lane_index()] =
           reinterpret_cast<const int*>(&piece)[lane_index()];
       decode.report_if_dropped(piece);
     }
     __syncwarp();
-    if (elect_one()) filled.arrive();
+    if (elect_one()) filled->arrive();
   }
 
-  // The producer's whole life. `sink` says where tiles go, and waits until there is room.
-  template <class Sink>
-  __device__ void run(const Piece* piece, Sink& sink) const {
-    while (true) {
-      Location location = locate(*piece, piece->key_begin);
-      sink.fill_queries(*this, *piece);
-      for (int begin = piece->key_begin;;) {
-        sink.fill_keys(*this, *piece, location);
-        begin += kTileKeys;
-        if (begin >= piece->key_end) break;
-        location = locate(*piece, begin);
+  // Both halves of the warp hold the places of its 16 keys.
+  __device__ void load_keys(KeyPlace place) {
+    const unsigned present = __ballot_sync(kAllLanes, place.page >= 0);
+    const unsigned may_end_box =
+        present & __ballot_sync(kAllLanes, params_.has_boxes && place.offset >= kGroupRows - 1);
+    shared_.notes.ring.wait_until_empty(keys_);
+    Barrier& filled = shared_.notes.ring.filled[keys_.slot];
+    const KeyTile tile = shared_.key_tile(keys_.slot);
+    int boxes = 0;
+#pragma unroll 1
+    for (int group = 0; group < kWarpGroups; ++group) {
+      const int last_lane = (group + 1) * kGroupRows - 1;
+      if (may_end_box >> last_lane & 1) {
+        ++boxes;
+        load_box(tile, group, place_of(place, group * kGroupRows), filled);
+      } else {
+        copy_group(tile, group, place);
       }
-      if (piece->next == Piece::kNone) return;
-      piece = params_.decode.plan.pieces + piece->next;
+    }
+    if (boxes < kWarpGroups) filled.hold_for_copies();
+    __syncwarp();
+    if (elect_one()) {
+      shared_.notes.present[keys_.slot].of_warp[warp_] = present;
+      filled.arrive_expecting(boxes * KeyTile::kBoxBytes);
+    }
+    keys_.advance();
+  }
+
+  __device__ static KeyPlace place_of(KeyPlace place, int lane) {
+    return {__shfl_sync(kAllLanes, place.page, lane), __shfl_sync(kAllLanes, place.offset, lane)};
+  }
+
+  __device__ void load_box(KeyTile tile, int group, KeyPlace first, Barrier& filled) const {
+    const bool is_shared = params_.cluster_blocks > 1;
+    if ((is_shared && group != cluster_rank()) || !elect_one()) return;
+    const BoxTarget target{tile.group(warp_ * kWarpGroups + group), filled,
+                           params_.gang_blocks == params_.cluster_blocks ? CachePolicy::read_once()
+                                                                         : CachePolicy::reused(),
+                           is_shared};
+    if constexpr (KeyTile::kIsNative) {
+      target.load(params_.cache_map, first.offset, first.page);
+    } else {
+      target.load(params_.decode.key_row(first), KeyTile::kBoxBytes);
     }
   }
 
- private:
-  static constexpr int kWarpKeys = kTileKeys / kWarpgroupWarps;
-  static constexpr int kWarpGroups = kWarpKeys / kGroupRows;
-
-  // Whether this key closes a group whose eight keys lie in one page.
-  __device__ bool ends_box(const Location& location) const {
-    return params_.has_cache_map && lane_index() % kGroupRows == kGroupRows - 1 &&
-           location.offset >= kGroupRows - 1;
-  }
-
-  __device__ void load_box(KeyTile tile, int group, int page, int offset, Barrier& filled) const {
-    const std::uint32_t destination =
-        tile.address + (warp_ * kWarpGroups + group) * KeyTile::kGroupBytes;
-    const CachePolicy policy = params_.gang_blocks == params_.cluster_blocks
-                                   ? CachePolicy::read_once()
-                                   : CachePolicy::reused();
-    if (params_.cluster_blocks == 1) {
-      asm volatile(
-          "cp.async.bulk.tensor.4d.shared::cluster.global.mbarrier::complete_tx::bytes"
-          ".L2::cache_hint [%0], [%1, {0, %2, 0, %3}], [%4], %5;" ::"r"(destination),
-          "l"(&params_.cache_map), "r"(offset), "r"(page), "r"(filled.address()), "l"(policy.bits)
-          : "memory");
-    } else if (group == cluster_rank()) {
-      constexpr std::uint16_t kBothBlocks = 0b11;
-      asm volatile(
-          "cp.async.bulk.tensor.4d.shared::cluster.global.mbarrier::complete_tx::bytes"
-          ".multicast::cluster.L2::cache_hint [%0], [%1, {0, %2, 0, %3}], [%4], %5, %6;" ::"r"(
-              destination),
-          "l"(&params_.cache_map), "r"(offset), "r"(page), "r"(filled.address()), "h"(kBothBlocks),
-          "l"(policy.bits)
-          : "memory");
-    }
-  }
-
-  __device__ void copy_group(KeyTile tile, int group, const Location& location) const {
-    const DecodeParams& decode = params_.decode;
+  __device__ void copy_group(KeyTile tile, int group, KeyPlace places) const {
 #pragma unroll 1
     for (int base = 0; base < kGroupRows; base += kCopyRows) {
       const int key = group * kGroupRows + base + lane_copy_row();
-      const int page = __shfl_sync(kAllLanes, location.page, key);
-      const int offset = __shfl_sync(kAllLanes, location.offset, key);
-      const std::byte* row = decode.cache + page * decode.page_bytes + offset * decode.key_bytes;
-      tile.load_row(warp_ * kWarpKeys + key, row, row + kLatentDim * DecodeParams::kElementBytes,
-                    decode.rope_dim, page >= 0);
+      const KeyPlace place = place_of(places, key);
+      tile.load_key(warp_ * kWarpKeys + key, params_.decode.key_row(place), params_.decode.rope_dim,
+                    place.page >= 0);
     }
   }
 
   const PagedDecodeParams& params_;
+  Shared& shared_;
   const int warp_;
+  RingCursor<Shared::kSlots> keys_;
+  RingCursor<Shared::kQuerySlots> queries_;
 };
+
+// What every decode kernel does before its warps part ways. Returns the block's first piece, or
+// null if it has none.
+template <class Shared>
+__device__ const Piece* start_block(const PagedDecodeParams& params, Shared& shared) {
+  if (threadIdx.x == 0) {
+    if (Shared::KeyTile::kIsNative && params.has_boxes) prefetch_map(params.cache_map);
+    shared.init_barriers(params.cluster_blocks);
+    publish_barriers();
+  }
+  __syncthreads();
+  if (params.cluster_blocks > 1) sync_cluster();
+  wait_for_previous_kernel();
+  let_next_kernel_start();
+  const Piece* first = params.decode.plan.first_pieces + blockIdx.y;
+  return params.decode.has_work(*first) ? first : nullptr;
+}
 
 }  // namespace latentia::detail::hopper

@@ -1,0 +1,275 @@
+// The products of decode_swapped.cuh for an FP8 cache. Keys and values pass through registers,
+// where one instruction widens two of them to float16, so the products are in float16 for either
+// dtype. bfloat16 queries lose nothing by that: each row is first scaled into range by a power of
+// two. fp8_block's scales multiply each block's scores in float32.
+#pragma once
+
+#include "backends/hopper/fp8_tile.cuh"
+#include "backends/hopper/swapped_softmax.cuh"
+
+namespace latentia::detail::hopper {
+
+template <class Element, CacheFormat kFormat, int kRowCount>
+struct Fp8Products {
+  using Operand = __half;
+  using KeyTile = Fp8Tile<kFormat>;
+  using QueryTile = Tile<KeyTile::kLatentDim>;
+  using ValueScaler = std::conditional_t<KeyTile::kHasBlocks, BlockValueScaler, UnscaledValues>;
+  using Layout = SwappedLayout<kRowCount>;
+
+  static constexpr int kRows = kRowCount;
+  static constexpr int kSlots = kRows == 16 ? 4 : 3;
+  static constexpr int kQuerySlots = kRows < 64 ? 2 : 1;
+  static constexpr int kWeightSlots = 2;
+  static constexpr int kSumTiles = 4;  // A summing warp has 64 columns, and so part of one block.
+  static constexpr bool kScalesRows = true;
+  static constexpr int kKeyDistance = 1;
+
+  __device__ static int first_key(int warp) { return KeyTile::first_key(warp); }
+
+  __device__ static float cache_scale(const DecodeParams& params) {
+    return KeyTile::kHasBlocks ? 1 : *params.cache_scale;
+  }
+
+  // Rewrites the queries in place for widen_keys(). Eight lanes share a row.
+  __device__ static void prepare_queries(QueryTile queries, float scale, float* row_scales,
+                                         int warp) {
+    constexpr int kRuns = 5;  // Of 16 columns. The last is rotary, which two lanes hold alike.
+    const unsigned index = lane_index() % kPanelChunks;
+#pragma unroll 1
+    for (int base = warp * kCopyRows; base < kRows; base += kWarpgroupWarps * kCopyRows) {
+      const int row = base + lane_copy_row();
+      const auto chunk = [&](int run, int half) {
+        const int panel = run < kRuns - 1 ? 2 * run + index / 4 : QueryTile::kRotaryPanel;
+        return queries.chunk(row, panel, index % 4 * 2 + half);
+      };
+      uint4 runs[kRuns][2];
+#pragma unroll
+      for (int i = 0; i < 2 * kRuns; ++i)
+        runs[i / 2][i % 2] = load_shared<uint4>(chunk(i / 2, i % 2));
+      const float2 factors = range_factors(reinterpret_cast<std::uint32_t(&)[8 * kRuns]>(runs));
+      row_scales[row] = scale * factors.y;
+      __syncwarp();
+#pragma unroll
+      for (int run = 0; run < kRuns; ++run) {
+        const auto [low, high] = runs[run];
+        if (run == kRuns - 1 && KeyTile::kHasBlocks) {
+          store_shared(chunk(run, 0), rescaled<Element>(low, factors.x));
+          store_shared(chunk(run, 1), rescaled<Element>(high, factors.x));
+        } else {
+          store_shared(chunk(run, 0), rescaled<__half>({low.x, low.z, high.x, high.z}, factors.x));
+          store_shared(chunk(run, 1), rescaled<__half>({low.y, low.w, high.y, high.w}, factors.x));
+        }
+      }
+    }
+    fence_async_proxy();
+    sync_threads(kScorerBarrier, kWarpgroupThreads);
+  }
+
+  // Each batch of steps is widened while earlier ones are multiplied. The rotary part comes first.
+  __device__ static void score(float (&scores)[Layout::kValues], KeyTile keys, QueryTile queries,
+                               int warp) {
+    float block_scores[Layout::kValues];
+    const auto add_block = [&](int block) {
+      const std::uint32_t scales = keys.row(first_key(warp)) + KeyTile::kLatentDim + 4 * block;
+      const float factors[] = {load_shared<float>(scales),
+                               load_shared<float>(scales + KeyTile::kRowBytes)};
+      wait_for_products();
+      pin(scores);
+      pin(block_scores);
+#pragma unroll
+      for (int i = 0; i < Layout::kValues; ++i) {
+        scores[i] = fmaf(block_scores[i], factors[Layout::half_of(i)], scores[i]);
+      }
+      pin(scores);
+    };
+    constexpr int kBlockSteps = KeyTile::kBlockColumns / kProductDepth;
+    constexpr int kLatentSteps = KeyTile::kLatentDim / kProductDepth;
+    const std::uint32_t matrices = keys.matrices(warp);
+    KeyBatch batches[kBatches];
+#pragma unroll
+    for (int step = -kPanelSteps; step < kLatentSteps; step += kBatchSteps) {
+      KeyBatch& batch = batches[(step + kPanelSteps) / kBatchSteps % kBatches];
+      const int column_step = step < 0 ? kLatentSteps + kPanelSteps + step : step;
+      if constexpr (!KeyTile::kHasBlocks) {
+        load_batch(batch, matrices + column_step * kChunkBytes);
+        multiply_batch<__half>(scores, batch, queries, column_step, step > -kPanelSteps);
+      } else if (step < 0) {
+        load_rotary(batch,
+                    matrices + KeyTile::kRotaryOffset + (step + kPanelSteps) * 2 * kChunkBytes);
+        multiply_batch<Element>(scores, batch, queries, column_step, step > -kPanelSteps);
+      } else {
+        load_batch(batch, matrices + step * kChunkBytes);
+        if (step > 0 && step % kBlockSteps == 0) add_block(step / kBlockSteps - 1);
+        multiply_batch<__half>(block_scores, batch, queries, step, step % kBlockSteps > 0);
+      }
+      wait_for_products<kBatches - 1>();
+    }
+    if constexpr (KeyTile::kHasBlocks) {
+      add_block(KeyTile::kBlocks - 1);
+    } else {
+      wait_for_products();
+      pin(scores);
+    }
+  }
+
+  __device__ static void add_values(float (&sums)[kSumTiles][Layout::kValues], KeyTile keys,
+                                    std::uint32_t weights,
+                                    const typename ValueScaler::Scales& scales, int warp) {
+    constexpr int kTiles = kRows < 64 ? kSumTiles : 2;  // Widened at once; registers are the limit.
+    constexpr int kRounds = kSumTiles / kTiles;
+    const std::uint32_t matrices = keys.matrices(0) + warp * kPanelColumns;
+    std::uint32_t operands[2][kTiles][4];
+    pin(sums);
+#pragma unroll
+    for (int i = 0; i < kPanelSteps * kRounds; ++i) {
+      const int step = i / kRounds;
+      const int first = i % kRounds * kTiles;
+      auto& operand = operands[i % 2];
+#pragma unroll
+      for (int tile = 0; tile < kTiles; tile += 2) {
+        std::uint32_t bytes[4];
+        load_matrices<true>(
+            bytes, matrices + 2 * step * KeyTile::kRowBytes + (first + tile) * kChunkBytes);
+        widen_values(operand[tile], bytes[0], bytes[1]);
+        widen_values(operand[tile + 1], bytes[2], bytes[3]);
+      }
+      if constexpr (KeyTile::kHasBlocks) {
+        const uint2 pairs = scales.pairs(warp * kPanelColumns / KeyTile::kBlockColumns, step);
+#pragma unroll
+        for (int j = 0; j < 4 * kTiles; ++j) {
+          asm("mul.rn.f16x2 %0, %0, %1;"
+              : "+r"(operand[j / 4][j % 4])
+              : "r"(j % 4 < 2 ? pairs.x : pairs.y));
+        }
+      }
+      pin(operand);
+      begin_products();
+#pragma unroll
+      for (int tile = 0; tile < kTiles; ++tile) {
+        multiply<__half>(sums[first + tile], operand[tile],
+                         SharedOperand<Summed::along_rows>(weights).step(step), true);
+      }
+      commit_products();
+      wait_for_products<1>();
+    }
+    wait_for_products();
+    pin(sums);
+  }
+
+  // A warp turns its results round in the 64 bytes of each key that it alone has read. Two keys
+  // hold its part of a row, so 32 rows fit.
+  template <class RowAt>
+  __device__ static void write_results(const float (&sums)[kSumTiles][Layout::kValues],
+                                       KeyTile tile, int rows, int warp, RowAt row_at) {
+    constexpr int kRoundRows = kRows < 32 ? kRows : 32;
+    constexpr int kHalfBytes = kPanelRowBytes / 2;
+    const auto address = [&](unsigned row, unsigned byte) {
+      return tile.group(row % 8) +
+             (row % kRoundRows / 8 * 2 + byte / kHalfBytes) * KeyTile::kRowBytes +
+             warp * kHalfBytes + byte % kHalfBytes;
+    };
+#pragma unroll
+    for (int first = 0; first < kRows; first += kRoundRows) {
+      const std::uint32_t corner = address(Layout::row_of(0), lane_index() / 4 * 4) - address(0, 0);
+#pragma unroll
+      for (int slot = first / 4; slot < (first + kRoundRows) / 4; ++slot) {
+#pragma unroll
+        for (int i = 0; i < kSumTiles; ++i) {
+          store_shared(corner + address(slot / 2 * 8 + slot % 2, i * 2 * kChunkBytes),
+                       pack_pair<Element>(sums[i][Layout::value_at(slot, 0)],
+                                          sums[i][Layout::value_at(slot, 1)]));
+        }
+      }
+      if (first + kRoundRows == kRows) fence_async_proxy();  // The copy engine writes here next.
+      __syncwarp();
+      const int byte = lane_index() % kPanelChunks * kChunkBytes;
+#pragma unroll 4
+      for (int base = first; base < first + kRoundRows; base += kCopyRows) {
+        const int row = base + lane_copy_row();
+        const auto values = load_shared<uint4>(address(row, byte));
+        if (row < rows) {
+          __stcg(reinterpret_cast<uint4*>(row_at(row) + warp * kPanelRowBytes + byte), values);
+        }
+      }
+      __syncwarp();
+    }
+  }
+
+ private:
+  static constexpr int kBatchSteps = kRows < 64 ? 4 : 2;
+  static constexpr int kBatches = kRows < 64 ? 2 : 3;
+  using KeyBatch = std::uint32_t[kBatchSteps][4];
+
+  // A power of two that puts a row's largest magnitude just under 2^15, and its inverse.
+  template <int kCount>
+  __device__ static float2 range_factors(const std::uint32_t (&pairs)[kCount]) {
+    if constexpr (std::is_same_v<Element, __half>) return {1, 1};
+    __nv_bfloat162 largest{};
+#pragma unroll
+    for (std::uint32_t pair : pairs) {
+      largest = __hmax2(largest, __habs2(reinterpret_cast<const __nv_bfloat162&>(pair)));
+    }
+    constexpr int kOne = 127;  // The exponent field of 1.
+    constexpr int kTarget = 14;
+    constexpr int kMostGain = 64;
+    int field = __bfloat16_as_ushort(__hmax(largest.x, largest.y)) >> 7;
+    for (int step = 1; step < kPanelChunks; step *= 2) {
+      field = max(field, __shfl_xor_sync(kAllLanes, field, step));
+    }
+    const int gain = min(kOne + kTarget - field, kMostGain);
+    return {__int_as_float((kOne + gain) << 23), __int_as_float((kOne - gain) << 23)};
+  }
+
+  template <class Result>
+  __device__ static uint4 rescaled(uint4 pairs, float factor) {
+    if constexpr (std::is_same_v<Element, __half>) return pairs;
+    const auto convert = [factor](std::uint32_t pair) {
+      const float2 values = unpack_pair<Element>(pair);
+      return pack_pair<Result>(values.x * factor, values.y * factor);
+    };
+    return {convert(pairs.x), convert(pairs.y), convert(pairs.z), convert(pairs.w)};
+  }
+
+  __device__ static void load_batch(KeyBatch& batch, std::uint32_t matrices) {
+#pragma unroll
+    for (int step = 0; step < kBatchSteps; step += 2) {
+      std::uint32_t bytes[4];
+      load_matrices(bytes, matrices + step * kChunkBytes);
+      widen_keys(batch[step], bytes[0], bytes[1]);
+      widen_keys(batch[step + 1], bytes[2], bytes[3]);
+    }
+  }
+
+  // fp8_block keeps this part in bfloat16, whatever the dtype.
+  __device__ static void load_rotary(KeyBatch& batch, std::uint32_t matrices) {
+#pragma unroll
+    for (int step = 0; step < kBatchSteps; ++step) {
+      load_matrices(batch[step], matrices + 2 * step * kChunkBytes);
+      if constexpr (std::is_same_v<Element, __half>) {
+        for (std::uint32_t& pair : batch[step]) {
+          const float2 values = unpack_pair<__nv_bfloat16>(pair);
+          // Rounding to bfloat16 can have carried the largest float16 values out of range.
+          asm("cvt.rn.satfinite.f16x2.f32 %0, %1, %2;" : "=r"(pair) : "f"(values.y), "f"(values.x));
+        }
+      }
+    }
+  }
+
+  template <class Type>
+  __device__ static void multiply_batch(float (&scores)[Layout::kValues], KeyBatch& keys,
+                                        QueryTile queries, int first_step, bool add) {
+    pin(keys);
+    begin_products();
+#pragma unroll
+    for (int step = 0; step < kBatchSteps; ++step) {
+      multiply<Type>(scores, keys[step],
+                     queries.template operand<Summed::along_rows>(first_step / kPanelSteps)
+                         .step(first_step % kPanelSteps + step),
+                     add || step > 0);
+    }
+    commit_products();
+  }
+};
+
+}  // namespace latentia::detail::hopper

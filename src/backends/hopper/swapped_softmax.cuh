@@ -1,0 +1,191 @@
+// The running softmax of decode_swapped.cuh. A row's scores are spread over the whole warpgroup,
+// so its maximum is costly to find. The warpgroup therefore only votes on whether any score has
+// passed its row's maximum by a margin, and mostly none has.
+//
+// A row's results depend on its own scores alone, so they have the same bits for every kRows.
+#pragma once
+
+#include "backends/hopper/swapped_layout.cuh"
+
+namespace latentia::detail::hopper {
+
+template <class Products>
+class SwappedSoftmax {
+  static constexpr int kRows = Products::kRows;
+  using Layout = SwappedLayout<kRows>;
+  using ValueScaler = typename Products::ValueScaler;
+
+ public:
+  // What the summers get beside a tile's weights.
+  struct Weights {
+    float4 totals[kRows];  // For each warp. These three come with a piece's last tile.
+    float maxima[kRows];
+    float value_factor;
+    int rescales;  // Whether the sums so far must be multiplied by `factors`.
+    float factors[kRows];
+    typename ValueScaler::Scales value_scales;
+
+    __device__ float total(int row) const {
+      const float4 warps = totals[row];
+      return (warps.x + warps.y) + (warps.z + warps.w);
+    }
+    __device__ float normaliser(int row) const {
+      return reciprocal_or_zero(total(row)) * value_factor;
+    }
+    __device__ float lse(int row) const { return log_sum(maxima[row], total(row)); }
+  };
+
+  struct Scratch {
+    float4 highest[kRows];  // For each warp.
+    float maxima[kWarpgroupWarps]
+                [kRows];      // In powers of two. A copy for each warp saves a barrier.
+    float row_scales[kRows];  // From products to powers of two.
+    KeySet visible[kRows];
+    typename ValueScaler::Scratch value_scaler;
+  };
+
+  __device__ SwappedSoftmax(const DecodeParams& params, const Piece& piece, int first_row,
+                            Scratch& scratch, int warp)
+      : params_(params),
+        piece_(piece),
+        scratch_(scratch),
+        first_row_(first_row),
+        warp_(warp),
+        masked_tiles_(warp_uniform(tile_count(piece) - open_tiles(params, piece, first_row))) {
+#pragma unroll
+    for (int base = 0; base < kRows; base += kWarpThreads) {
+      scratch_.maxima[warp_][(base + lane_index()) % kRows] = kLowestMaximum;
+    }
+    __syncwarp();
+  }
+
+  // Needs no keys, so it can be done while they load.
+  __device__ void prepare_mask(int tiles_left) {
+    if (tiles_left > masked_tiles_) return;
+    const int tile = tile_count(piece_) - tiles_left;
+    if (const int row = warp_ * kWarpThreads + lane_index(); row < kRows) {
+      scratch_.visible[row] =
+          params_.visible_keys(piece_, first_row_ + row, piece_.key_begin + tile * kTileKeys,
+                               params_.hidden_tokens(piece_, first_row_ + row));
+    }
+    sync_threads(kScorerBarrier, kWarpgroupThreads);
+  }
+
+  // Turns products into weights.
+  __device__ void weigh(float (&scores)[Layout::kValues], int tiles_left, KeySet present,
+                        typename Products::KeyTile keys, Weights& weights) {
+    Layout::for_rows([&](int slot, int row) {
+      const float scale = Products::kScalesRows ? scratch_.row_scales[row] : params_.scale_log2;
+      scores[Layout::value_at(slot, 0)] *= scale;
+      scores[Layout::value_at(slot, 1)] *= scale;
+    });
+    const bool is_open = tiles_left > masked_tiles_;
+    if (!is_open || __any_sync(kAllLanes, present != kAllKeys)) mask(scores, is_open, present);
+
+    bool is_too_high = value_scaler_.read(keys, warp_);
+    Layout::for_rows([&](int slot, int row) {
+      is_too_high |= passes(highest_of(scores, slot), scratch_.maxima[warp_][row]);
+    });
+    const bool rescales =
+        __any_sync(kAllLanes, any_thread(is_too_high, kScorerBarrier, kWarpgroupThreads));
+    if (rescales) raise_maxima(scores, weights);
+    if (warp_ == 0) weights.rescales = rescales;
+    value_scaler_.share(weights.value_scales, warp_);
+
+    Layout::for_rows([&](int slot, int row) {
+      const float maximum = scratch_.maxima[warp_][row];
+      float& first = scores[Layout::value_at(slot, 0)];
+      float& second = scores[Layout::value_at(slot, 1)];
+      first = fast_exp2(__fsub_rn(first, maximum));
+      second = fast_exp2(__fsub_rn(second, maximum));
+      totals_[slot] += first + second;
+    });
+  }
+
+  __device__ void finish(Weights& weights, float cache_scale) {
+    Layout::reduce_keys(totals_, weights.totals, warp_, [](float a, float b) { return a + b; });
+    if (const int row = warp_ * kWarpThreads + lane_index(); row < kRows) {
+      weights.maxima[row] = scratch_.maxima[warp_][row];
+      weights.value_factor = cache_scale * value_scaler_.unit();
+    }
+  }
+
+ private:
+  // bfloat16 has so few bits that a dominant key needs its weight to be exactly 1.
+  static constexpr float kMargin = std::is_same_v<typename Products::Operand, __half> ? 8 : 0;
+
+  __device__ static bool passes(float score, float maximum) {
+    return __fsub_rn(score, kMargin) > maximum;
+  }
+
+  __device__ static float highest_of(const float (&scores)[Layout::kValues], int slot) {
+    return fmaxf(scores[Layout::value_at(slot, 0)], scores[Layout::value_at(slot, 1)]);
+  }
+
+  __device__ void mask(float (&scores)[Layout::kValues], bool is_open, KeySet present) const {
+    const int key = Products::first_key(warp_);
+    Layout::for_rows([&](int slot, int row) {
+      const auto visible =
+          static_cast<unsigned>((is_open ? present : present & scratch_.visible[row]) >> key);
+      if ((visible & 1) == 0) scores[Layout::value_at(slot, 0)] = -kInfinity;
+      if ((visible >> Products::kKeyDistance & 1) == 0) {
+        scores[Layout::value_at(slot, 1)] = -kInfinity;
+      }
+    });
+  }
+
+  __device__ void raise_maxima(const float (&scores)[Layout::kValues], Weights& weights) {
+    float highest[Layout::kThreadRows];
+    Layout::for_rows([&](int slot, int /*row*/) { highest[slot] = highest_of(scores, slot); });
+    Layout::reduce_keys(highest, scratch_.highest, warp_,
+                        [](float a, float b) { return fmaxf(a, b); });
+    value_scaler_.propose(scratch_.value_scaler, warp_);
+    sync_threads(kScorerBarrier, kWarpgroupThreads);
+    const float value_factor = value_scaler_.agree(scratch_.value_scaler);
+
+    // A lane works out one or two rows, and those that hold a row's scores fetch its factor.
+#pragma unroll
+    for (int base = 0; base < kRows; base += kWarpThreads) {
+      const int own_row = (base + lane_index()) % kRows;
+      const float4 warps = scratch_.highest[own_row];
+      const float candidate = fmaxf(fmaxf(warps.x, warps.y), fmaxf(warps.z, warps.w));
+      const float old = scratch_.maxima[warp_][own_row];
+      const float maximum = passes(candidate, old) ? candidate : old;
+      const float factor = fast_exp2(old - maximum);
+      Layout::for_rows([&](int slot, int row) {
+        if (slot / 8 * kWarpThreads == base) {
+          totals_[slot] = __fmul_rn(totals_[slot], __shfl_sync(kAllLanes, factor, row));
+        }
+      });
+      scratch_.maxima[warp_][own_row] = maximum;
+      if (warp_ == 0) weights.factors[own_row] = factor * value_factor;
+    }
+    __syncwarp();
+  }
+
+  const DecodeParams& params_;
+  const Piece& piece_;
+  Scratch& scratch_;
+  const int first_row_;
+  const int warp_;
+  const int masked_tiles_;  // The last ones.
+  ValueScaler value_scaler_;
+  float totals_[Layout::kThreadRows] = {};  // Over this thread's keys alone.
+};
+
+// The ValueScaler of formats whose values need no scale of their own.
+struct UnscaledValues {
+  struct Scales {};
+  struct Scratch {};
+
+  template <class KeyTile>
+  __device__ static bool read(KeyTile /*keys*/, int /*warp*/) {
+    return false;
+  }
+  __device__ static void propose(Scratch& /*scratch*/, int /*warp*/) {}
+  __device__ static float agree(const Scratch& /*scratch*/) { return 1; }
+  __device__ static void share(Scales& /*scales*/, int /*warp*/) {}
+  __device__ static float unit() { return 1; }
+};
+
+}  // namespace latentia::detail::hopper
