@@ -59,7 +59,6 @@ struct SwappedDecode {
   __device__ static int first_row_of_block() { return static_cast<int>(blockIdx.x) * kRows; }
 
   __device__ static void score(const DecodeParams& params, Shared& shared, int warp) {
-    RingCursor<Shared::kSlots> keys;
     unsigned all_tiles = 0;
     const float cache_scale = Products::cache_scale(params);
     for (int record = 0;; record = shared.notes.next(record)) {
@@ -70,7 +69,8 @@ struct SwappedDecode {
       Softmax softmax(params, piece, first_row_of_block(), shared.softmax, warp);
       Products::prepare_queries(query_tile, params.scale_log2 * cache_scale,
                                 shared.softmax.row_scales, warp);
-      for (int left = warp_uniform(tile_count(piece)); left > 0; --left, keys.advance()) {
+      for (int left = warp_uniform(tile_count(piece)); left > 0; --left, ++all_tiles) {
+ const auto keys = RingCursor<Shared::kSlots>::after(all_tiles);
         softmax.prepare_mask(left);
         shared.notes.ring.wait_until_full(keys);
         const auto key_tile = shared.key_tile(keys.slot);
@@ -78,7 +78,7 @@ struct SwappedDecode {
         Products::score(scores, key_tile, query_tile, warp);
         if (left == 1) shared.query_ring.release(queries.slot);
 
-        const auto at = RingCursor<kWeightSlots>::after(all_tiles++);
+        const auto at = RingCursor<kWeightSlots>::after(all_tiles);
         shared.weight_ring.wait_until_empty(at);
         softmax.weigh(scores, left, shared.notes.present[keys.slot].all, key_tile,
                       shared.weights[at.slot]);

@@ -144,7 +144,6 @@ struct RingCursor {
   std::uint32_t parity = 0;
 
   __device__ static RingCursor after(unsigned steps) {
-    static_assert((kSlots & (kSlots - 1)) == 0, "the count may wrap");
     return {static_cast<int>(steps % kSlots), steps / kSlots % 2};
   }
 

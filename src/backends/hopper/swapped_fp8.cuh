@@ -197,8 +197,8 @@ struct Fp8Products {
   }
 
  private:
-  static constexpr int kBatchSteps = kRows < 64 ? 4 : 2;
-  static constexpr int kBatches = kRows < 64 ? 2 : 3;
+  static constexpr int kBatchSteps = 4;
+  static constexpr int kBatches = 2;
   using KeyBatch = std::uint32_t[kBatchSteps][4];
 
   // A power of two that puts a row's largest magnitude just under 2^15, and its inverse.
