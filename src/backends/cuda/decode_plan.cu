@@ -20,6 +20,7 @@ __global__ void __launch_bounds__(BlockPlanner::kThreads)
 
 __global__ void __launch_bounds__(SparsePlan::kThreads)
     plan_sparse_pieces(const __grid_constant__ SparsePlan plan) {
+  fetch_parameters(plan);
   wait_for_previous_kernel();
   let_next_kernel_start();
   plan.write(static_cast<int>(blockIdx.x * blockDim.x + threadIdx.x));
@@ -69,7 +70,7 @@ struct Layout {
     }
     take(sizeof(PlanHeader));
     first_pieces = take(shape.partitions * sizeof(Piece));
-    split_pieces = take(split_capacity * sizeof(Piece));
+    split_pieces = take(split_capacity * sizeof(SplitPiece));
     pieces = take(piece_capacity * sizeof(Piece));
     requests = take(config.max_batch * sizeof(RequestRecord));
     units = take(unit_capacity * sizeof(UnitRecord));
@@ -94,7 +95,7 @@ PlanView plan_view(std::byte* scratch, const WorkShape& shape, const Layout& lay
   return {at<PlanHeader>(scratch, 0),
           at<Piece>(scratch, layout.first_pieces),
           at<Piece>(scratch, layout.pieces),
-          at<Piece>(scratch, layout.split_pieces),
+          at<SplitPiece>(scratch, layout.split_pieces),
           static_cast<int>(layout.split_capacity),
           shape.signature()};
 }
@@ -219,10 +220,10 @@ DecodeParams DecodePlanner::plan_sparse(const SparseArgs& args, Stream stream) c
 void DecodePlanner::finish(const DecodeParams& params, Stream stream) const {
   const int slabs = ceil_div(shape_.unit_rows, kMergeSlabRows);
   const int resident_blocks = kMergeBlocksPerMultiprocessor * context_.device.multiprocessors;
-  const int pieces = std::min(params.plan.split_capacity, ceil_div(resident_blocks, slabs));
+  const int pieces = std::min(params.plan.split_capacity, std::max(resident_blocks / slabs, 1));
   launch(merge_kernel(context_.config.dtype),
-         {.blocks = dim3(pieces, slabs),
-          .threads = kMergeThreads,
+         {.blocks = dim3(slabs, pieces),
+          .threads = kSplitMergeThreads,
           .start_early = can_start_early(context_.device)},
          params, stream);
 }

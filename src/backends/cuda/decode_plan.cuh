@@ -66,6 +66,20 @@ struct alignas(64) Piece {
   __device__ int partial_of(int row) const { return partial_row + row * parts + part; }
 };
 
+// What the merge needs of a piece with parts > 1.
+struct alignas(16) SplitPiece {
+  int first_row;
+  int partial_row;
+  int parts;
+  std::uint16_t part;
+  std::uint16_t rows;
+
+  __device__ static SplitPiece of(const Piece& piece) {
+    return {piece.first_row, piece.partial_row, piece.parts, static_cast<std::uint16_t>(piece.part),
+            static_cast<std::uint16_t>(piece.rows)};
+  }
+};
+
 struct alignas(16) PlanHeader {
   int signature;
   int split_pieces;
@@ -76,8 +90,8 @@ struct alignas(16) PlanHeader {
 struct PlanView {
   PlanHeader* header;
   Piece* first_pieces;  // One for each partition.
-  Piece* pieces;
-  Piece* split_pieces;  // Copies of those with parts > 1.
+  Piece* pieces;        // The others.
+  SplitPiece* split_pieces;
   int split_capacity;
   int signature;
 };

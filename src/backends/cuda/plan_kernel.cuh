@@ -1,9 +1,9 @@
 // The planner: one block that turns lengths into the pieces of decode_plan.cuh.
 //
-// It lays the units end to end by cost and cuts that line into equal shares. When there are few
-// units and it costs no more, it gives each a whole number of partitions instead, so that no
-// partition starts two pieces. With batch invariance the cuts are given (InvariantCuts), and each
-// piece goes to the share in which its middle lies.
+// It lays the units end to end by cost and cuts that line into equal shares. Where it costs little
+// more, it deals equal parts of units, or whole units, round the partitions instead, so that no
+// partition starts more pieces than it must. With batch invariance the cuts are given
+// (InvariantCuts), and each piece goes to the share in which its middle lies.
 #pragma once
 
 #include <climits>
@@ -93,6 +93,7 @@ class BlockPlanner {
     int list_heads[WorkShape::kMaxPartitions];
     Scan::TempStorage scan;
     int whole_share;
+    int most_quanta;
     int split_pieces;
     int partial_rows;
     int end_token;
@@ -108,9 +109,10 @@ class BlockPlanner {
     static_assert(WorkShape::kMaxPartitions <= kThreads);
     shared_.list_heads[thread_] = Piece::kNone;
     if (thread_ == 0) {
-      shared_.split_pieces = shared_.partial_rows = shared_.end_token = 0;
+      shared_.split_pieces = shared_.partial_rows = shared_.end_token = shared_.most_quanta = 0;
       shared_.whole_share = INT_MAX;
     }
+    fetch_parameters(params_);
     __syncthreads();
     wait_for_previous_kernel();
     let_next_kernel_start();
@@ -271,6 +273,8 @@ class BlockPlanner {
         units_[unit].keys = keys;
         cost += static_cast<int>(quanta(keys));
       }
+      const int most = __reduce_max_sync(kAllLanes, cost - params_.piece_cost);
+      if (thread_ % kWarpThreads == 0) atomicMax(&shared_.most_quanta, most);
       const int start = sum_before(cost, total_cost);
       if (unit < unit_count_) units_[unit].first_quantum = start + params_.piece_cost;
     }
@@ -281,11 +285,19 @@ class BlockPlanner {
     const int partitions = params_.partitions.value();
     share_ = params_.partitions.quotient(total_cost + partitions - 1);
     cuts_the_line_ = params_.force_splits == 0 && !params_.invariant;
-    if (!cuts_the_line_ || unit_count_ > partitions) return;
-    // A warp tries each size of whole share, from a little above the even share downwards.
+    if (!cuts_the_line_) return;
+    // Cutting the line adds a piece to each share, and makes the merge longer by about as much.
+    const int affordable = static_cast<int>(share_) + 2 * params_.piece_cost;
+    if (unit_count_ > partitions) {
+      const std::int64_t rounds = params_.partitions.quotient(unit_count_ + partitions - 1);
+      cuts_the_line_ = rounds * (shared_.most_quanta + params_.piece_cost) > affordable;
+      if (!cuts_the_line_) share_ = shared_.most_quanta;
+      return;
+    }
+    // A warp tries each size of part, from the largest that is affordable downwards.
     constexpr int kSizes = 8;
     const int warp = thread_ / kWarpThreads;
-    const int size = static_cast<int>(share_) + params_.piece_cost / 2 - warp;
+    const int size = affordable - params_.piece_cost - warp;
     if (warp < kSizes && size > 0) {
       unsigned parts = 0;
 #pragma unroll 1
@@ -380,13 +392,15 @@ class BlockPlanner {
         piece.next = atomicExch(&shared_.list_heads[partition], index);
         if (piece.parts > 1) {
           piece.partial_row = record.partial_row;
-          params_.plan.split_pieces[record.first_split_piece + piece.part] = piece;
+          params_.plan.split_pieces[record.first_split_piece + piece.part] = SplitPiece::of(piece);
         }
-        params_.plan.pieces[index] = piece;
       }
       __syncthreads();
-      // A copy, so that a block finds its first piece with one read.
-      if (shared_.list_heads[partition] == index) params_.plan.first_pieces[partition] = piece;
+      // A later round may put another piece before this one.
+      const bool is_first = shared_.list_heads[partition] == index;
+      const bool stays_first = is_first && index - thread_ + kThreads >= piece_count_;
+      if (is_first) params_.plan.first_pieces[partition] = piece;
+      if (index < piece_count_ && !stays_first) params_.plan.pieces[index] = piece;
       __syncthreads();
     }
     if (thread_ < params_.partitions.value() && shared_.list_heads[thread_] == Piece::kNone) {

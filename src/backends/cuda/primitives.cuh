@@ -162,6 +162,19 @@ __device__ inline void arrive_threads_if(bool condition, int id, int threads) {
       : "memory");
 }
 
+// Each line of a kernel's parameters misses the constant cache once. A kernel that starts early can
+// take those misses together, before its wait, rather than one by one after it.
+template <class Params>
+__device__ inline void fetch_parameters(const Params& params) {
+  constexpr int kLineWords = 16;
+  constexpr int kWords = sizeof(Params) / sizeof(unsigned);
+  const auto* words = reinterpret_cast<const unsigned*>(&params);
+  unsigned mixed = words[kWords - 1];
+#pragma unroll
+  for (int i = 0; i < kWords; i += kLineWords) mixed ^= words[i];
+  if (mixed == kAllLanes) __nanosleep(0);  // Any use, so that the reads stay.
+}
+
 // Returns once the stream's previous kernel has finished and its writes can be seen.
 __device__ inline void wait_for_previous_kernel() {
 #if __CUDA_ARCH__ >= 900

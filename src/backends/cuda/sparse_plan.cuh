@@ -62,9 +62,9 @@ struct SparsePlan {
     Piece piece = piece_at(index);
     piece.next = piece_at(index + partitions).rows > 0 ? index + partitions : Piece::kNone;
     if (index < partitions) plan.first_pieces[index] = piece;
-    if (piece.rows > 0) plan.pieces[index] = piece;
+    if (index >= partitions && piece.rows > 0) plan.pieces[index] = piece;
     if (piece.parts == 1) piece.rows = 0;
-    if (index >= whole_units) plan.split_pieces[index - whole_units] = piece;
+    if (index >= whole_units) plan.split_pieces[index - whole_units] = SplitPiece::of(piece);
   }
 
  private:

@@ -1,185 +1,262 @@
 // Merges the partial results of a decode, spread over the whole GPU.
 //
 // A task is one split piece and a slab of 16 of its rows. Part i of n merges the i-th n-th of the
-// slab's output from all n parts, so every task reads the same amount, however the unit was cut.
-// A thread reads one 32-byte sector of up to five parts at once; with more parts, lanes share it.
+// slab's output from all n parts, so every task reads the same amount, however the unit was cut,
+// and has all of it in flight at once. Eight lanes, a team, read a line of 128 bytes. With many
+// parts a task has few lines, and several teams share each.
 #pragma once
 
 #include "backends/cuda/decode_plan.cuh"
 
 namespace latentia::detail::gpu {
 
-constexpr int kMergeThreads = 192;
+constexpr int kSplitMergeThreads = 256;
 constexpr int kMergeBlocksPerMultiprocessor = 4;
 constexpr int kMergeSlabRows = 16;
-constexpr int kSectorValues = 16;
-constexpr int kPartsInFlight = 5;
 
-struct Sector {
-  uint4 halves[2];
-};
+template <class Element>
+class SlabMerge {
+  static constexpr int kLineValues = 64;
+  static constexpr int kLaneValues = 8;
+  static constexpr int kTeamLanes = kLineValues / kLaneValues;
+  static constexpr int kTeams = kSplitMergeThreads / kTeamLanes;
+  static constexpr int kWarpTeams = kWarpThreads / kTeamLanes;
+  static constexpr int kWarps = kSplitMergeThreads / kWarpThreads;
 
-// One sector of the output, summed by the kLanes lanes that lie 32 / kLanes apart.
-template <class Element, int kLanes>
-class SectorMerge {
  public:
-  static constexpr int kStride = kWarpThreads / kLanes;
+  // Where warps that share a line meet.
+  struct Shared {
+    float4 sums[kWarps][kLineValues / 4];
+    float2 weights[kWarps];  // The highest LSE, and the total relative to it.
+  };
 
-  // `sectors` and `lses` point at part 0. A lane with no sector to merge passes no parts.
-  __device__ SectorMerge(const Sector* sectors, const float* lses, int parts, int row_sectors) {
-    const int first = static_cast<int>(lane_index()) / kStride;
-    Sector values[kPartsInFlight] = {};
-    float part_lses[kPartsInFlight];
-#pragma unroll
-    for (int i = 0; i < kPartsInFlight; ++i) {
-      const int part = first + i * kLanes;
-      part_lses[i] = part < parts ? lses[part] : -kInfinity;
-      if (part < parts) values[i] = sectors[part * row_sectors];
-    }
-    for (const float lse : part_lses) highest_ = fmaxf(highest_, lse);
-    for_later_parts(first, parts, [&](int part) { highest_ = fmaxf(highest_, lses[part]); });
-    for (int step = kStride; step < kWarpThreads; step *= 2) {
-      highest_ = fmaxf(highest_, __shfl_xor_sync(kAllLanes, highest_, step));
-    }
-#pragma unroll
-    for (int i = 0; i < kPartsInFlight; ++i) add(values[i], part_lses[i]);
-    for_later_parts(first, parts, [&](int part) { add(sectors[part * row_sectors], lses[part]); });
-    join_lanes();
+  __device__ SlabMerge(const DecodeParams& params, const SplitPiece& piece, int slab_row)
+      : params_(params),
+        parts_(piece.parts),
+        first_row_(piece.first_row + slab_row),
+        partial_row_(piece.partial_row + slab_row * parts_),
+        row_shift_(floor_log2(params.latent_dim / kLineValues)) {
+    const int rows = min(min(kMergeSlabRows, piece.rows - slab_row),
+                         params.tokens * params.heads.value() - first_row_);
+    const int lines = max(rows, 0) << row_shift_;
+    // Exact for numbers this small, and quicker than a division of integers.
+    const auto slice = static_cast<int>(__fdividef(lines + parts_ - 0.5F, parts_));
+    begin_ = slice * piece.part;
+    end_ = min(lines, begin_ + slice);
   }
 
-  __device__ void store(Sector* destination) const {
-    struct alignas(kKept < 8 ? 2 * kKept : 16) {
-      std::uint32_t pairs[kKept / 2];
-    } kept;
-    const float scale = reciprocal_or_zero(total_);
-    for (int i = 0; i < kKept / 2; ++i) {
-      kept.pairs[i] = pack_pair<Element>(sums_[2 * i] * scale, sums_[2 * i + 1] * scale);
+  __device__ void run(Shared& shared) const {
+    if (begin_ >= end_) return;
+    if (parts_ < 4) return merge_few_parts();
+    // Four to seven parts for each team, until all teams share one line.
+    const int sharers_shift = floor_log2(min(parts_ / 4, kTeams));
+    const int sharers = 1 << sharers_shift;
+    const int line = begin_ + (team() >> sharers_shift);
+    Sum sum;
+    constexpr int kInFlight = 8;
+#pragma unroll 1
+    for (int base = 0; base < parts_; base += kInFlight * sharers) {
+      sum.add(read<kInFlight>(line, base + (team() & (sharers - 1)), sharers));
     }
-    constexpr unsigned kSharers = kWarpThreads / (kSectorValues / kKept);
-    const unsigned lane = lane_index();
-    if (lane % kSharers < kStride)
-      reinterpret_cast<decltype(kept)*>(destination)[lane / kSharers] = kept;
+    if (sharers > 1) sum.join_teams(sharers);
+    if (sharers > kWarpTeams) return join_warps(sum, line, sharers / kWarpTeams, shared);
+    if ((team() & (sharers - 1)) == 0) write(sum, line);
   }
-
-  __device__ float lse() const { return highest_ + __logf(total_); }
 
  private:
-  static constexpr int kKept = kSectorValues / kLanes < 2 ? 2 : kSectorValues / kLanes;
+  template <int kCount>
+  struct Parts {
+    uint4 values[kCount];
+    float lses[kCount];
+  };
 
-  template <class Action>
-  __device__ static void for_later_parts(int first, int parts, Action action) {
-    if constexpr (kLanes == kWarpThreads) {
-#pragma unroll 1
-      for (int part = first + kPartsInFlight * kLanes; part < parts; part += kLanes) action(part);
+  struct Sum {
+    float highest = kLowestMaximum;
+    float total = 0;
+    float values[kLaneValues] = {};
+
+    __device__ void raise(float to) {
+      const float factor = weight(highest, to);
+      highest = to;
+      total *= factor;
+      for (float& value : values) value *= factor;
     }
-  }
 
-  __device__ void add(const Sector& sector, float lse) {
-    const float weight = fast_exp2((lse - highest_) * kLog2OfE);
-    total_ += weight;
+    template <int kCount>
+    __device__ void add(const Parts<kCount>& parts) {
+      float top = highest;
+      for (const float lse : parts.lses) top = fmaxf(top, lse);
+      raise(top);
 #pragma unroll
-    for (int half = 0; half < 2; ++half) {
-      const uint4 words = sector.halves[half];
-      const std::uint32_t pairs[] = {words.x, words.y, words.z, words.w};
+      for (int part = 0; part < kCount; ++part) {
+        const float factor = weight(parts.lses[part], highest);
+        const uint4 words = parts.values[part];
+        const std::uint32_t pairs[] = {words.x, words.y, words.z, words.w};
+        total += factor;
 #pragma unroll
-      for (int i = 0; i < 4; ++i) {
-        const float2 values = unpack_pair<Element>(pairs[i]);
-        sums_[8 * half + 2 * i] += weight * values.x;
-        sums_[8 * half + 2 * i + 1] += weight * values.y;
+        for (int i = 0; i < kLaneValues / 2; ++i) {
+          const float2 pair = unpack_pair<Element>(pairs[i]);
+          values[2 * i] += factor * pair.x;
+          values[2 * i + 1] += factor * pair.y;
+        }
       }
     }
+
+    __device__ void join_teams(int sharers) {
+      float top = fmaxf(highest, __shfl_xor_sync(kAllLanes, highest, kTeamLanes));
+      if (sharers > 2) top = fmaxf(top, __shfl_xor_sync(kAllLanes, top, 2 * kTeamLanes));
+      raise(top);
+      add_lane(kTeamLanes);
+      if (sharers > 2) add_lane(2 * kTeamLanes);
+    }
+
+    __device__ void add_lane(int distance) {
+      total += __shfl_xor_sync(kAllLanes, total, distance);
+      for (float& value : values) value += __shfl_xor_sync(kAllLanes, value, distance);
+    }
+  };
+
+  __device__ static int floor_log2(int value) { return 31 - __clz(value); }
+
+  __device__ static float weight(float lse, float highest) {
+    return fast_exp2((lse - highest) * kLog2OfE);
   }
 
-  // At each step a lane hands half of its sums to its partner, until a pair is left.
-  template <int kStep = kWarpThreads / 2, int kCount = kSectorValues>
-  __device__ void join_lanes() {
-    if constexpr (kStep >= kStride) {
-      constexpr int kNext = kCount > 2 ? kCount / 2 : 2;
-      const bool keeps_upper = (lane_index() & kStep) != 0;
-      total_ += __shfl_xor_sync(kAllLanes, total_, kStep);
+  __device__ static int team() { return static_cast<int>(threadIdx.x / kTeamLanes); }
+  __device__ static int team_lane() { return static_cast<int>(threadIdx.x % kTeamLanes); }
+  __device__ int column_of(int line) const { return line & ((1 << row_shift_) - 1); }
+
+  template <int kCount>
+  __device__ Parts<kCount> read(int line, int first_part, int step) const {
+    const int partial = partial_row_ + (line >> row_shift_) * parts_ + first_part;
+    const uint4* values = reinterpret_cast<const uint4*>(params_.partial_out) +
+                          ((std::int64_t{partial} << row_shift_) + column_of(line)) * kTeamLanes +
+                          team_lane();
+    const int left = line < end_ ? parts_ - first_part : 0;
+    Parts<kCount> parts{};
 #pragma unroll
-      for (int i = 0; i < kNext; ++i) {
-        const float lower = sums_[i];
-        const float upper = sums_[kCount - kNext + i];
-        sums_[i] = (keeps_upper ? upper : lower) +
-                   __shfl_xor_sync(kAllLanes, keeps_upper ? lower : upper, kStep);
-      }
-      join_lanes<kStep / 2, kNext>();
+    for (int i = 0; i < kCount; ++i) {
+      parts.lses[i] = i * step < left ? params_.partial_lse[partial + i * step] : -kInfinity;
+      if (i * step < left) parts.values[i] = values[(i * step << row_shift_) * kTeamLanes];
+    }
+    return parts;
+  }
+
+  __device__ void merge_few_parts() const {
+    const int line = begin_ + team();
+    const Parts<3> parts[] = {read<3>(line, 0, 1), read<3>(line + kTeams, 0, 1)};
+#pragma unroll
+    for (int i = 0; i < 2; ++i) {
+      Sum sum;
+      sum.add(parts[i]);
+      write(sum, line + i * kTeams);
     }
   }
 
-  float highest_ = kLowestMaximum;
-  float total_ = 0;
-  float sums_[kSectorValues] = {};
+  __device__ void join_warps(const Sum& sum, int line, int warps, Shared& shared) const {
+    const int warp = team() / kWarpTeams;
+    const int lane = static_cast<int>(threadIdx.x % kWarpThreads);
+    __syncthreads();  // The last task's sums have been read.
+    if (lane < kTeamLanes) {
+      shared.sums[warp][2 * lane] = {sum.values[0], sum.values[1], sum.values[2], sum.values[3]};
+      shared.sums[warp][2 * lane + 1] = {sum.values[4], sum.values[5], sum.values[6],
+                                         sum.values[7]};
+      shared.weights[warp] = {sum.highest, sum.total};
+    }
+    __syncthreads();
+    if ((warp & (warps - 1)) != 0 || line >= end_) return;
+    float highest = kLowestMaximum;
+#pragma unroll
+    for (int i = 0; i < kWarps; ++i) {
+      if (i < warps) highest = fmaxf(highest, shared.weights[warp + i].x);
+    }
+    float total = 0;
+    float2 pair{};
+#pragma unroll
+    for (int i = 0; i < kWarps; ++i) {
+      const int other = warp + (i & (warps - 1));
+      const float factor = i < warps ? weight(shared.weights[other].x, highest) : 0;
+      const float2 values = reinterpret_cast<const float2*>(shared.sums[other])[lane];
+      total += factor * shared.weights[other].y;
+      pair = {pair.x + factor * values.x, pair.y + factor * values.y};
+    }
+    const float scale = reciprocal_or_zero(total);
+    line_of_output<std::uint32_t>(line)[lane] = pack_pair<Element>(pair.x * scale, pair.y * scale);
+    write_lse(line, highest, total);
+  }
+
+  __device__ void write(const Sum& sum, int line) const {
+    if (line >= end_) return;
+    const float scale = reciprocal_or_zero(sum.total);
+    const auto pair = [&](int i) {
+      return pack_pair<Element>(sum.values[2 * i] * scale, sum.values[2 * i + 1] * scale);
+    };
+    line_of_output<uint4>(line)[team_lane()] = {pair(0), pair(1), pair(2), pair(3)};
+    write_lse(line, sum.highest, sum.total);
+  }
+
+  template <class Word>
+  __device__ Word* line_of_output(int line) const {
+    return reinterpret_cast<Word*>(
+        params_.out.row(first_row_ + (line >> row_shift_), params_.heads) +
+        column_of(line) * kLineValues * sizeof(Element));
+  }
+
+  __device__ void write_lse(int line, float highest, float total) const {
+    if (column_of(line) != 0) return;
+    *reinterpret_cast<float*>(params_.lse.row(first_row_ + (line >> row_shift_), params_.heads)) =
+        highest + __logf(total);
+  }
+
+  const DecodeParams& params_;
+  const int parts_;
+  const int first_row_;
+  const int partial_row_;
+  const int row_shift_;  // From rows to lines.
+  int begin_;
+  int end_;
 };
-
-template <class Element, int kLanes = 1>
-__device__ void merge_slab(const DecodeParams& params, const Piece& piece, int slab_row) {
-  if constexpr (kLanes < kWarpThreads) {
-    if (piece.parts > kLanes * kPartsInFlight) {
-      return merge_slab<Element, 2 * kLanes>(params, piece, slab_row);
-    }
-  }
-  using Merge = SectorMerge<Element, kLanes>;
-  const int row_sectors = params.latent_dim / kSectorValues;
-  const int row_shift = __ffs(row_sectors) - 1;
-  const int sectors = min(kMergeSlabRows, params.live_rows(piece) - slab_row) * row_sectors;
-  if (sectors <= 0) return;
-  const int slice = static_cast<int>(ceil_div<unsigned>(sectors, piece.parts));
-  const int end = min(sectors, slice * (piece.part + 1));
-#pragma unroll 1
-  for (int base = slice * piece.part + threadIdx.x / kWarpThreads * Merge::kStride; base < end;
-       base += kMergeThreads / kLanes) {
-    const int sector = base + lane_index() % Merge::kStride;
-    const int row = slab_row + (sector >> row_shift);
-    const int column = sector & (row_sectors - 1);
-    const std::int64_t partial = piece.partial_row + row * piece.parts;
-    const Merge merge(
-        reinterpret_cast<const Sector*>(params.partial_out) + (partial << row_shift) + column,
-        params.partial_lse + partial, sector < end ? piece.parts : 0, row_sectors);
-    if (sector >= end) continue;
-    const int out_row = piece.first_row + row;
-    merge.store(reinterpret_cast<Sector*>(params.out.row(out_row, params.heads)) + column);
-    if (column == 0 && lane_index() < Merge::kStride) {
-      *reinterpret_cast<float*>(params.lse.row(out_row, params.heads)) = merge.lse();
-    }
-  }
-}
 
 // A warp to a row.
 __device__ inline void write_empty_tokens(const DecodeParams& params, int begin, int end) {
   if (begin >= end) return;
-  constexpr int kWarps = kMergeThreads / kWarpThreads;
+  constexpr int kWarps = kSplitMergeThreads / kWarpThreads;
   const int lane = lane_index();
+  const int chunks = params.latent_dim * DecodeParams::kElementBytes / sizeof(uint4);
   const int end_row = min(end, params.tokens) * params.heads.value();
   const int warp = (blockIdx.y * gridDim.x + blockIdx.x) * kWarps + threadIdx.x / kWarpThreads;
 #pragma unroll 1
   for (int row = begin * params.heads.value() + warp; row < end_row;
        row += gridDim.x * gridDim.y * kWarps) {
-    if (lane < params.latent_dim / kSectorValues) {
-      reinterpret_cast<Sector*>(params.out.row(row, params.heads))[lane] = {};
+#pragma unroll 1
+    for (int chunk = lane; chunk < chunks; chunk += kWarpThreads) {
+      reinterpret_cast<uint4*>(params.out.row(row, params.heads))[chunk] = {};
     }
     if (lane == 0) *reinterpret_cast<float*>(params.lse.row(row, params.heads)) = -kInfinity;
   }
 }
 
+// The grid is slabs x pieces, so that the blocks with work are the first to start.
 template <class Element>
-__global__ void __launch_bounds__(kMergeThreads, kMergeBlocksPerMultiprocessor)
+__global__ void __launch_bounds__(kSplitMergeThreads, kMergeBlocksPerMultiprocessor)
     merge_splits(const __grid_constant__ DecodeParams params) {
-  int index = blockIdx.x;
+  __shared__ typename SlabMerge<Element>::Shared shared;
+  int index = blockIdx.y;
   let_next_kernel_start();
+  fetch_parameters(params);
   wait_for_previous_kernel();
   // The grid is no larger than the list's capacity, so the two reads need not take turns.
-  Piece piece = params.plan.split_pieces[index];
+  SplitPiece piece = params.plan.split_pieces[index];
   PlanHeader header = *params.plan.header;
   if (header.signature != params.plan.signature) {
     if (threadIdx.x == 0) report(params.fault, FaultKind::stale_plan, 0, 0);
     header = {};
   }
   while (index < header.split_pieces) {
-    merge_slab<Element>(params, piece, blockIdx.y * kMergeSlabRows);
-    index += gridDim.x;
+    const SlabMerge<Element> merge(params, piece, blockIdx.x * kMergeSlabRows);
+    index += gridDim.y;
     if (index < header.split_pieces) piece = params.plan.split_pieces[index];
+    merge.run(shared);
   }
   write_empty_tokens(params, 0, header.first_token);
   write_empty_tokens(params, header.end_token, params.tokens);

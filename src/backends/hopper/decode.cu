@@ -27,13 +27,8 @@ WorkShape work_shape(const Config& config, const DeviceInfo& device, int rows) {
   const int gang_blocks = rows / block_rows(config, rows);
   const int partitions =
       std::clamp(device.multiprocessors / gang_blocks, 1, WorkShape::kMaxPartitions);
-  // With few rows a piece costs its bytes, so it pays to cut inside a tile. With many it costs
-  // whole tiles of arithmetic.
-  if (rows < kMostBlockRows) {
-    constexpr int kQuantum = 32;
-    return {rows, partitions, kQuantum, 2 * rows / kQuantum};
-  }
-  return {rows, partitions, kTileKeys, 2};
+  const int piece_cost = rows < kMostBlockRows ? 1 : 2;
+  return {rows, partitions, kTileKeys, piece_cost};
 }
 
 class HopperDecode final : public DecodeKernel {
@@ -52,6 +47,7 @@ class HopperDecode final : public DecodeKernel {
   void decode(const Batch& batch, const DecodeArgs& args, Stream stream) override {
     PagedDecodeParams params{.decode = planner_.params(batch, args)};
     params.has_boxes = describe_boxes(args.cache, params.cache_map);
+    params.has_only_boxes = params.has_boxes && config_.page_size % kGroupRows == 0;
     attend(params, stream);
   }
 

@@ -20,6 +20,9 @@ struct SwappedDecode {
   static constexpr int kRows = Products::kRows;
   static constexpr int kThreads = (2 + kSummers) * kWarpgroupThreads;
   static constexpr int kWeightSlots = Products::kWeightSlots;
+  // Where the tensor cores are the limit, the summers wait for the next tile's scores, and so run
+  // during its softmax.
+  static constexpr bool kSumsLate = kRows == 64;
   using Layout = SwappedLayout<kRows>;
   using Softmax = SwappedSoftmax<Products>;
   using Weights = typename Softmax::Weights;
@@ -28,6 +31,7 @@ struct SwappedDecode {
     static constexpr int kRows = Products::kRows;
     static constexpr int kSlots = Products::kSlots;
     static constexpr int kQuerySlots = Products::kQuerySlots;
+    static constexpr bool kHasOneRing = false;
     using KeyTile = typename Products::KeyTile;
     using QueryTile = typename Products::QueryTile;
 
@@ -37,46 +41,49 @@ struct SwappedDecode {
     TileNotes<kSlots> notes;
     Weights weights[kWeightSlots];
     typename Softmax::Scratch softmax;
-    RingBarriers<kQuerySlots> query_ring;
+    RingBarriers<kQuerySlots> query_barriers;
     RingBarriers<kWeightSlots> weight_ring;
 
     __device__ void init_barriers(int cluster_blocks) {
       notes.ring.init(kSummers * kWarpgroupWarps * cluster_blocks);
-      query_ring.init(kWarpgroupWarps);
+      query_barriers.init(kWarpgroupWarps);
       weight_ring.init(kSummers * kWarpgroupWarps);
     }
 
     __device__ KeyTile key_tile(int slot) { return {shared_address(keys[slot])}; }
     __device__ QueryTile query_tile(int slot) { return {shared_address(queries[slot])}; }
-
-    __device__ Claim<QueryTile> claim_queries(RingCursor<kSlots>& /*keys*/,
-                                              RingCursor<kQuerySlots>& at) {
-      const int slot = query_ring.claim(at);
-      return {query_tile(slot), &query_ring.filled[slot]};
-    }
+    __device__ RingBarriers<kQuerySlots>& query_ring() { return query_barriers; }
   };
 
   __device__ static int first_row_of_block() { return static_cast<int>(blockIdx.x) * kRows; }
 
-  __device__ static void score(const DecodeParams& params, Shared& shared, int warp) {
+  __device__ static void score(const PagedDecodeParams& paged, Shared& shared, int warp) {
+    const DecodeParams& params = paged.decode;
+    const auto hand_over = [&](unsigned tile) {
+      __syncwarp();
+      if (elect_one()) shared.weight_ring.filled[tile % kWeightSlots].arrive();
+    };
     unsigned all_tiles = 0;
+    bool owes_weights = false;
     const float cache_scale = Products::cache_scale(params);
     for (int record = 0;; record = shared.notes.next(record)) {
       const auto queries = RingCursor<Shared::kQuerySlots>::after(record);
-      shared.query_ring.wait_until_full(queries);
+      shared.query_ring().wait_until_full(queries);
       const Piece& piece = shared.notes.pieces[record];
       const auto query_tile = shared.query_tile(queries.slot);
       Softmax softmax(params, piece, first_row_of_block(), shared.softmax, warp);
       Products::prepare_queries(query_tile, params.scale_log2 * cache_scale,
                                 shared.softmax.row_scales, warp);
       for (int left = warp_uniform(tile_count(piece)); left > 0; --left, ++all_tiles) {
- const auto keys = RingCursor<Shared::kSlots>::after(all_tiles);
+        const auto keys = RingCursor<Shared::kSlots>::after(all_tiles);
         softmax.prepare_mask(left);
         shared.notes.ring.wait_until_full(keys);
         const auto key_tile = shared.key_tile(keys.slot);
+        if constexpr (Shared::KeyTile::kIsNative) fence_keys(paged, left == 1);
         float scores[Layout::kValues];
         Products::score(scores, key_tile, query_tile, warp);
-        if (left == 1) shared.query_ring.release(queries.slot);
+        if (left == 1) shared.query_ring().release(queries.slot);
+        if (kSumsLate && owes_weights) hand_over(all_tiles - 1);
 
         const auto at = RingCursor<kWeightSlots>::after(all_tiles);
         shared.weight_ring.wait_until_empty(at);
@@ -87,8 +94,8 @@ struct SwappedDecode {
             scores, warp, [&](int row, int index) { return panel + swizzled(row, index); });
         if (left == 1) softmax.finish(shared.weights[at.slot], cache_scale);
         fence_async_proxy();
-        __syncwarp();
-        if (elect_one()) shared.weight_ring.filled[at.slot].arrive();
+        owes_weights = kSumsLate && left > 1;
+        if (!owes_weights) hand_over(all_tiles);
       }
       if (warp_uniform(piece.next == Piece::kNone)) return;
     }
@@ -123,12 +130,12 @@ struct SwappedDecode {
       const int rows = min(decode.live_rows(piece) - first, kRows);
       const Weights& weights = shared.weights[at.slot];
       Layout::scale(sums, [&](int row) { return weights.normaliser(row); });
-      if (const int row = warp * kWarpThreads + lane_index(); row < rows) {
-        *decode.lse_of(piece, first + row) = weights.lse(row);
-      }
+      const int own_row = warp * kWarpThreads + lane_index();
+      const float lse = weights.lse(own_row % kRows);
       shared.weight_ring.release(at.slot);
       Products::write_results(sums, shared.key_tile(keys.slot), rows, warp,
                               [&](int row) { return decode.out_row(piece, first + row); });
+      if (own_row < rows) *decode.lse_of(piece, first + own_row) = lse;
       __syncwarp();
       shared.notes.release(keys.slot, params.cluster_blocks);
       if (is_last) return;
@@ -150,11 +157,10 @@ __global__ void __launch_bounds__(SwappedDecode<Products>::kThreads, 1)
   const Piece* first = start_block(params, shared);
   if (first == nullptr) return;
   if (warp < kWarpgroupWarps) {
-    if constexpr (kMovesRegisters) lower_register_limit<24>();
+    if constexpr (kMovesRegisters) lower_register_limit<32>();
     PagedLoader(params, shared, warp).run(first);
   } else if (warp < 2 * kWarpgroupWarps) {
-    if constexpr (kMovesRegisters) raise_register_limit<136>();
-    Kernel::score(params.decode, shared, warp - kWarpgroupWarps);
+    Kernel::score(params, shared, warp - kWarpgroupWarps);
   } else {
     if constexpr (kMovesRegisters) raise_register_limit<176>();
     Kernel::sum(params, shared, warp - 2 * kWarpgroupWarps);

@@ -186,10 +186,4 @@ struct RingBarriers {
   }
 };
 
-template <class AnyTile>
-struct Claim {
-  AnyTile tile;
-  Barrier* filled;
-};
-
 }  // namespace latentia::detail::hopper

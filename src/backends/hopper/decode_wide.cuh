@@ -34,6 +34,7 @@ struct WideDecode {
     static constexpr int kRows = WideDecode::kRows;
     static constexpr int kSlots = WideDecode::kSlots;
     static constexpr int kQuerySlots = kSlots;
+    static constexpr bool kHasOneRing = true;
     using KeyTile = DecodeTile;
 
     std::byte tiles[kSlots][DecodeTile::bytes(kTileKeys)];
@@ -47,11 +48,8 @@ struct WideDecode {
     }
 
     __device__ DecodeTile key_tile(int slot) { return {shared_address(tiles[slot])}; }
-
-    __device__ Claim<DecodeTile> claim_queries(Cursor& keys, Cursor& /*queries*/) {
-      const int slot = notes.ring.claim(keys);
-      return {key_tile(slot), &notes.ring.filled[slot]};
-    }
+    __device__ DecodeTile query_tile(int slot) { return key_tile(slot); }
+    __device__ RingBarriers<kSlots>& query_ring() { return notes.ring; }
   };
 
   __device__ static int first_row_of_block() { return static_cast<int>(blockIdx.x) * kRows; }
@@ -157,7 +155,7 @@ struct WideDecode {
         int previous = 0;
         for (int tile = 0; tile < tiles; ++tile) {
           shared_.notes.ring.wait_until_full(at);
-          fence_async_proxy();  // Rows may have come by copy_async().
+          fence_keys(params_, tile == tiles - 1);
           const bool is_open = tile < open && shared_.notes.present[at.slot].all == kAllKeys;
           float scores[kPanelValues];
           score(scores, shared_.key_tile(at.slot), tile > 0, previous);

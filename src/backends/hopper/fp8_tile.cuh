@@ -53,34 +53,63 @@ struct Fp8Tile {
   }
 };
 
-// The two e4m3 values in the low half of `bytes`.
-__device__ inline std::uint32_t widen_pair(std::uint32_t bytes) {
-  std::uint32_t pair;
-  asm("cvt.rn.f16x2.e4m3x2 %0, %1;" : "=r"(pair) : "h"(static_cast<std::uint16_t>(bytes)));
-  return pair;
+// Four e4m3 values as two pairs of float16.
+__device__ inline void widen(std::uint32_t bytes, std::uint32_t& low, std::uint32_t& high) {
+  asm volatile(
+      "{ .reg .b16 low, high; mov.b32 {low, high}, %2;\n"
+      "cvt.rn.f16x2.e4m3x2 %0, low; cvt.rn.f16x2.e4m3x2 %1, high; }"
+      : "=r"(low), "=r"(high)
+      : "r"(bytes));
 }
 
 // wgmma wants each thread to hold columns 2t, 2t + 1, 2t + 8 and 2t + 9, and gets 4t to 4t + 3.
 // The queries are reordered to match.
 __device__ inline void widen_keys(std::uint32_t (&operand)[4], std::uint32_t first_key,
                                   std::uint32_t second_key) {
-  operand[0] = widen_pair(first_key);
-  operand[1] = widen_pair(second_key);
-  operand[2] = widen_pair(first_key >> 16);
-  operand[3] = widen_pair(second_key >> 16);
+  widen(first_key, operand[0], operand[2]);
+  widen(second_key, operand[1], operand[3]);
 }
 
 // A transposing ldmatrix gives two columns of two keys. Rows g and g + 8 of the operand become
 // value columns 2g and 2g + 1.
 __device__ inline void widen_values(std::uint32_t (&operand)[4], std::uint32_t early_keys,
                                     std::uint32_t late_keys) {
-  constexpr unsigned kEvenBytes = 0x20;
-  constexpr unsigned kOddBytes = 0x31;
-  operand[0] = widen_pair(__byte_perm(early_keys, 0, kEvenBytes));
-  operand[1] = widen_pair(__byte_perm(early_keys, 0, kOddBytes));
-  operand[2] = widen_pair(__byte_perm(late_keys, 0, kEvenBytes));
-  operand[3] = widen_pair(__byte_perm(late_keys, 0, kOddBytes));
+  constexpr unsigned kByColumn = 0x3120;
+  widen(__byte_perm(early_keys, 0, kByColumn), operand[0], operand[1]);
+  widen(__byte_perm(late_keys, 0, kByColumn), operand[2], operand[3]);
 }
+
+// Applies fp8_block's scales to a thread's two keys by Horner's rule, which needs one accumulator:
+// after each block the scores so far are restated in units of the next block's scale.
+struct BlockSteps {
+  static constexpr int kBlocks = Fp8Tile<CacheFormat::fp8_block>::kBlocks;
+
+  float after[kBlocks][2];
+
+  template <class KeyTile>
+  __device__ BlockSteps(KeyTile keys, int warp) {
+    if constexpr (KeyTile::kHasBlocks) {
+      // A scale that is zero, or next to nothing beside the others, cannot be a unit.
+      constexpr float kLeastRatio = 0x1p-40F;
+#pragma unroll
+      for (int key = 0; key < 2; ++key) {
+        const auto stored = load_shared<uint4>(keys.row(KeyTile::first_key(warp)) +
+                                               key * KeyTile::kRowBytes + KeyTile::kLatentDim);
+        float scales[] = {__uint_as_float(stored.x), __uint_as_float(stored.y),
+                          __uint_as_float(stored.z), __uint_as_float(stored.w)};
+        float least = std::numeric_limits<float>::min();
+        for (const float scale : scales) least = fmaxf(least, fabsf(scale) * kLeastRatio);
+        float next = 1;
+#pragma unroll
+        for (int block = kBlocks - 1; block >= 0; --block) {
+          const float scale = fabsf(scales[block]) < least ? least : scales[block];
+          after[block][key] = __fdividef(scale, next);
+          next = scale;
+        }
+      }
+    }
+  }
+};
 
 // Brings fp8_block's scales into float16's range for the values, as multiples of a power of two
 // that rises with the largest so far, like a softmax's maximum.

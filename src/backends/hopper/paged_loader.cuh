@@ -14,9 +14,15 @@ struct PagedDecodeParams {
   CUtensorMap cache_map;  // Axes: a panel's columns, a page's keys, panels, pages.
   DecodeParams decode;
   bool has_boxes;
-  int gang_blocks;     // Neighbouring blocks that attend different rows to the same keys.
-  int cluster_blocks;  // 2 if pairs of them load each box once for both, else 1.
+  bool has_only_boxes;  // But for the last tile of a piece.
+  int gang_blocks;      // Neighbouring blocks that attend different rows to the same keys.
+  int cluster_blocks;   // 2 if pairs of them load each box once for both, else 1.
 };
+
+// Call before wgmma reads a tile, which may have come by copy_async().
+__device__ inline void fence_keys(const PagedDecodeParams& params, bool is_last) {
+  if (is_last || !params.has_only_boxes) fence_async_proxy();
+}
 
 // The keys of a tile that were loaded. Each producer warp writes a quarter.
 union PresentKeys {
@@ -43,8 +49,7 @@ struct TileNotes {
   }
 };
 
-// `Shared` has `notes`, and gives the tiles: key_tile(slot), and claim_queries(keys, queries),
-// which waits for room and advances whichever cursor it uses.
+// `Shared` has `notes`, key_tile(), query_tile() and query_ring(), which may be the keys' ring.
 template <class Shared>
 class PagedLoader {
  public:
@@ -52,17 +57,29 @@ class PagedLoader {
       : params_(params), shared_(shared), warp_(warp) {}
 
   __device__ void run(const Piece* piece) {
+    const DecodeParams& decode = params_.decode;
+    int begin = warp_uniform(piece->key_begin);
+    int tiles = warp_uniform(tile_count(*piece));
+    reserve_queries();
+    // Copying many queries stalls the warp, so memory first gets some keys to work on.
+    if (Shared::kRows > kTileKeys / 2) {
+      load_keys(decode.place(*piece, own_key(begin), decode.table_entry(*piece, own_key(begin))));
+      begin += kTileKeys;
+      --tiles;
+    }
     for (int record = 0;; record = shared_.notes.next(record)) {
-      int entry = params_.decode.table_entry(*piece, own_key(piece->key_begin));
+      int entry = decode.table_entry(*piece, own_key(begin));
       load_queries(*piece, shared_.notes.pieces[record]);
-      int begin = warp_uniform(piece->key_begin);
-      for (int tiles = warp_uniform(tile_count(*piece)); tiles > 0; --tiles) {
-        load_keys(params_.decode.place(*piece, own_key(begin), entry));
+      for (; tiles > 0; --tiles) {
+        load_keys(decode.place(*piece, own_key(begin), entry));
         begin += kTileKeys;
-        entry = params_.decode.table_entry(*piece, own_key(begin));
+        entry = decode.table_entry(*piece, own_key(begin));
       }
       if (piece->next == Piece::kNone) break;
-      piece = params_.decode.plan.pieces + piece->next;
+      piece = decode.plan.pieces + piece->next;
+      begin = warp_uniform(piece->key_begin);
+      tiles = warp_uniform(tile_count(*piece));
+      reserve_queries();
     }
     if (params_.cluster_blocks == 1) return;
     // The block must outlive the other block's last arrival at its barriers.
@@ -80,9 +97,18 @@ class PagedLoader {
     return tile_begin + warp_ * kWarpKeys + lane_index() % kWarpKeys;
   }
 
+  __device__ void reserve_queries() {
+    if constexpr (Shared::kHasOneRing) {
+      queries_ = keys_;
+      keys_.advance();
+    }
+  }
+
   __device__ void load_queries(const Piece& piece, Piece& record) {
     const DecodeParams& decode = params_.decode;
-    const auto [tile, filled] = shared_.claim_queries(keys_, queries_);
+    const int slot = shared_.query_ring().claim(queries_);
+    const auto tile = shared_.query_tile(slot);
+    Barrier& filled = shared_.query_ring().filled[slot];
     const int first = static_cast<int>(blockIdx.x) * Shared::kRows;
 #pragma unroll 1
     for (int base = warp_ * kCopyRows; base < Shared::kRows; base += kWarpgroupWarps * kCopyRows) {
@@ -92,14 +118,14 @@ class PagedLoader {
                     decode.q_rope.row(index, decode.heads), decode.rope_dim,
                     first + row < decode.live_rows(piece));
     }
-    filled->hold_for_copies();
+    filled.hold_for_copies();
     if (warp_ == 0 && lane_index() < static_cast<int>(sizeof(Piece) / sizeof(int))) {
       reinterpret_cast<int*>(&record)[lane_index()] =
           reinterpret_cast<const int*>(&piece)[lane_index()];
       decode.report_if_dropped(piece);
     }
     __syncwarp();
-    if (elect_one()) filled->arrive();
+    if (elect_one()) filled.arrive();
   }
 
   // Both halves of the warp hold the places of its 16 keys.
@@ -174,6 +200,7 @@ __device__ const Piece* start_block(const PagedDecodeParams& params, Shared& sha
     shared.init_barriers(params.cluster_blocks);
     publish_barriers();
   }
+  fetch_parameters(params);
   __syncthreads();
   if (params.cluster_blocks > 1) sync_cluster();
   wait_for_previous_kernel();

@@ -66,51 +66,46 @@ struct Fp8Products {
     sync_threads(kScorerBarrier, kWarpgroupThreads);
   }
 
-  // Each batch of steps is widened while earlier ones are multiplied. The rotary part comes first.
+  // While a panel of keys is multiplied, the next is widened and the one after that is read.
   __device__ static void score(float (&scores)[Layout::kValues], KeyTile keys, QueryTile queries,
                                int warp) {
-    float block_scores[Layout::kValues];
-    const auto add_block = [&](int block) {
-      const std::uint32_t scales = keys.row(first_key(warp)) + KeyTile::kLatentDim + 4 * block;
-      const float factors[] = {load_shared<float>(scales),
-                               load_shared<float>(scales + KeyTile::kRowBytes)};
-      wait_for_products();
-      pin(scores);
-      pin(block_scores);
-#pragma unroll
-      for (int i = 0; i < Layout::kValues; ++i) {
-        scores[i] = fmaf(block_scores[i], factors[Layout::half_of(i)], scores[i]);
-      }
-      pin(scores);
-    };
-    constexpr int kBlockSteps = KeyTile::kBlockColumns / kProductDepth;
-    constexpr int kLatentSteps = KeyTile::kLatentDim / kProductDepth;
+    constexpr int kBytePanels = QueryTile::kLatentPanels + (KeyTile::kHasBlocks ? 0 : 1);
+    constexpr int kBlockPanels = KeyTile::kBlockColumns / kPanelColumns;
     const std::uint32_t matrices = keys.matrices(warp);
-    KeyBatch batches[kBatches];
+    KeyBytes bytes;
+    KeyPanel panels[2];
+    read_keys(bytes, matrices);
+    const BlockSteps steps(keys, warp);
 #pragma unroll
-    for (int step = -kPanelSteps; step < kLatentSteps; step += kBatchSteps) {
-      KeyBatch& batch = batches[(step + kPanelSteps) / kBatchSteps % kBatches];
-      const int column_step = step < 0 ? kLatentSteps + kPanelSteps + step : step;
-      if constexpr (!KeyTile::kHasBlocks) {
-        load_batch(batch, matrices + column_step * kChunkBytes);
-        multiply_batch<__half>(scores, batch, queries, column_step, step > -kPanelSteps);
-      } else if (step < 0) {
-        load_rotary(batch,
-                    matrices + KeyTile::kRotaryOffset + (step + kPanelSteps) * 2 * kChunkBytes);
-        multiply_batch<Element>(scores, batch, queries, column_step, step > -kPanelSteps);
+    for (int index = 0; index <= QueryTile::kRotaryPanel; ++index) {
+      KeyPanel& panel = panels[index % 2];
+      if (index < kBytePanels) {
+#pragma unroll
+        for (int step = 0; step < kPanelSteps; ++step) {
+          widen_keys(panel[step], bytes[step / 2][step % 2 * 2], bytes[step / 2][step % 2 * 2 + 1]);
+        }
       } else {
-        load_batch(batch, matrices + step * kChunkBytes);
-        if (step > 0 && step % kBlockSteps == 0) add_block(step / kBlockSteps - 1);
-        multiply_batch<__half>(block_scores, batch, queries, step, step % kBlockSteps > 0);
+        read_rotary(panel, matrices + KeyTile::kRotaryOffset);
       }
-      wait_for_products<kBatches - 1>();
+      if (index + 1 < kBytePanels) read_keys(bytes, matrices + (index + 1) * kPanelColumns);
+      if (KeyTile::kHasBlocks && index > 0 && index % kBlockPanels == 0) {
+        wait_for_products();
+        pin(scores);
+#pragma unroll
+        for (int i = 0; i < Layout::kValues; ++i) {
+          scores[i] *= steps.after[index / kBlockPanels - 1][Layout::half_of(i)];
+        }
+        pin(scores);
+      }
+      if (index < kBytePanels) {
+        multiply_panel<__half>(scores, panel, queries, index);
+      } else {
+        multiply_panel<Element>(scores, panel, queries, index);
+      }
+      wait_for_products<1>();
     }
-    if constexpr (KeyTile::kHasBlocks) {
-      add_block(KeyTile::kBlocks - 1);
-    } else {
-      wait_for_products();
-      pin(scores);
-    }
+    wait_for_products();
+    pin(scores);
   }
 
   __device__ static void add_values(float (&sums)[kSumTiles][Layout::kValues], KeyTile keys,
@@ -119,7 +114,16 @@ struct Fp8Products {
     constexpr int kTiles = kRows < 64 ? kSumTiles : 2;  // Widened at once; registers are the limit.
     constexpr int kRounds = kSumTiles / kTiles;
     const std::uint32_t matrices = keys.matrices(0) + warp * kPanelColumns;
+    std::uint32_t bytes[kTiles / 2][4];
+    const auto read = [&](int i) {
+#pragma unroll
+      for (int tile = 0; tile < kTiles; tile += 2) {
+        load_matrices<true>(bytes[tile / 2], matrices + 2 * (i / kRounds) * KeyTile::kRowBytes +
+                                                 (i % kRounds * kTiles + tile) * kChunkBytes);
+      }
+    };
     std::uint32_t operands[2][kTiles][4];
+    read(0);
     pin(sums);
 #pragma unroll
     for (int i = 0; i < kPanelSteps * kRounds; ++i) {
@@ -127,13 +131,11 @@ struct Fp8Products {
       const int first = i % kRounds * kTiles;
       auto& operand = operands[i % 2];
 #pragma unroll
-      for (int tile = 0; tile < kTiles; tile += 2) {
-        std::uint32_t bytes[4];
-        load_matrices<true>(
-            bytes, matrices + 2 * step * KeyTile::kRowBytes + (first + tile) * kChunkBytes);
-        widen_values(operand[tile], bytes[0], bytes[1]);
-        widen_values(operand[tile + 1], bytes[2], bytes[3]);
+      for (int tile = 0; tile < kTiles; ++tile) {
+        widen_values(operand[tile], bytes[tile / 2][tile % 2 * 2],
+                     bytes[tile / 2][tile % 2 * 2 + 1]);
       }
+      if (i + 1 < kPanelSteps * kRounds) read(i + 1);
       if constexpr (KeyTile::kHasBlocks) {
         const uint2 pairs = scales.pairs(warp * kPanelColumns / KeyTile::kBlockColumns, step);
 #pragma unroll
@@ -197,9 +199,8 @@ struct Fp8Products {
   }
 
  private:
-  static constexpr int kBatchSteps = 4;
-  static constexpr int kBatches = 2;
-  using KeyBatch = std::uint32_t[kBatchSteps][4];
+  using KeyBytes = std::uint32_t[kPanelSteps / 2][4];
+  using KeyPanel = std::uint32_t[kPanelSteps][4];
 
   // A power of two that puts a row's largest magnitude just under 2^15, and its inverse.
   template <int kCount>
@@ -231,23 +232,18 @@ struct Fp8Products {
     return {convert(pairs.x), convert(pairs.y), convert(pairs.z), convert(pairs.w)};
   }
 
-  __device__ static void load_batch(KeyBatch& batch, std::uint32_t matrices) {
-#pragma unroll
-    for (int step = 0; step < kBatchSteps; step += 2) {
-      std::uint32_t bytes[4];
-      load_matrices(bytes, matrices + step * kChunkBytes);
-      widen_keys(batch[step], bytes[0], bytes[1]);
-      widen_keys(batch[step + 1], bytes[2], bytes[3]);
-    }
+  __device__ static void read_keys(KeyBytes& bytes, std::uint32_t matrices) {
+    load_matrices(bytes[0], matrices);
+    load_matrices(bytes[1], matrices + 2 * kChunkBytes);
   }
 
   // fp8_block keeps this part in bfloat16, whatever the dtype.
-  __device__ static void load_rotary(KeyBatch& batch, std::uint32_t matrices) {
+  __device__ static void read_rotary(KeyPanel& panel, std::uint32_t matrices) {
 #pragma unroll
-    for (int step = 0; step < kBatchSteps; ++step) {
-      load_matrices(batch[step], matrices + 2 * step * kChunkBytes);
+    for (int step = 0; step < kPanelSteps; ++step) {
+      load_matrices(panel[step], matrices + 2 * step * kChunkBytes);
       if constexpr (std::is_same_v<Element, __half>) {
-        for (std::uint32_t& pair : batch[step]) {
+        for (std::uint32_t& pair : panel[step]) {
           const float2 values = unpack_pair<__nv_bfloat16>(pair);
           // Rounding to bfloat16 can have carried the largest float16 values out of range.
           asm("cvt.rn.satfinite.f16x2.f32 %0, %1, %2;" : "=r"(pair) : "f"(values.y), "f"(values.x));
@@ -257,16 +253,15 @@ struct Fp8Products {
   }
 
   template <class Type>
-  __device__ static void multiply_batch(float (&scores)[Layout::kValues], KeyBatch& keys,
-                                        QueryTile queries, int first_step, bool add) {
+  __device__ static void multiply_panel(float (&scores)[Layout::kValues], KeyPanel& keys,
+                                        QueryTile queries, int panel) {
     pin(keys);
     begin_products();
 #pragma unroll
-    for (int step = 0; step < kBatchSteps; ++step) {
+    for (int step = 0; step < kPanelSteps; ++step) {
       multiply<Type>(scores, keys[step],
-                     queries.template operand<Summed::along_rows>(first_step / kPanelSteps)
-                         .step(first_step % kPanelSteps + step),
-                     add || step > 0);
+                     queries.template operand<Summed::along_rows>(panel).step(step),
+                     panel > 0 || step > 0);
     }
     commit_products();
   }

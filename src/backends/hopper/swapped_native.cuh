@@ -25,11 +25,12 @@ struct NativeProducts {
   __device__ static float cache_scale(const DecodeParams& /*params*/) { return 1; }
 
   __device__ static void prepare_queries(QueryTile /*queries*/, float /*scale*/,
-                                         float* /*row_scales*/, int /*warp*/) {}
+                                         float* /*row_scales*/, int /*warp*/) {
+    fence_async_proxy();
+  }
 
   __device__ static void score(float (&scores)[Layout::kValues], KeyTile keys, QueryTile queries,
                                int /*warp*/) {
-    fence_async_proxy();  // Rows may have come by copy_async().
     begin_products();
 #pragma unroll
     for (int i = 0; i < (KeyTile::kLatentPanels + 1) * kPanelSteps; ++i) {

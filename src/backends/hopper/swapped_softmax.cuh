@@ -41,14 +41,17 @@ class SwappedSoftmax {
                 [kRows];      // In powers of two. A copy for each warp saves a barrier.
     float row_scales[kRows];  // From products to powers of two.
     KeySet visible[kRows];
-    int masked_tiles[kWarpgroupWarps];  // The last ones. Registers are too scarce to hold this.
     typename ValueScaler::Scratch value_scaler;
   };
 
   __device__ SwappedSoftmax(const DecodeParams& params, const Piece& piece, int first_row,
                             Scratch& scratch, int warp)
-      : params_(params), piece_(piece), scratch_(scratch), first_row_(first_row), warp_(warp) {
-    scratch_.masked_tiles[warp_] = tile_count(piece) - open_tiles(params, piece, first_row);
+      : params_(params),
+        piece_(piece),
+        scratch_(scratch),
+        first_row_(first_row),
+        warp_(warp),
+        masked_tiles_(warp_uniform(tile_count(piece) - open_tiles(params, piece, first_row))) {
 #pragma unroll
     for (int base = 0; base < kRows; base += kWarpThreads) {
       scratch_.maxima[warp_][(base + lane_index()) % kRows] = kLowestMaximum;
@@ -58,7 +61,7 @@ class SwappedSoftmax {
 
   // Needs no keys, so it can be done while they load.
   __device__ void prepare_mask(int tiles_left) {
-    if (__all_sync(kAllLanes, is_open(tiles_left))) return;
+    if (is_open(tiles_left)) return;
     const int tile = tile_count(piece_) - tiles_left;
     if (const int row = warp_ * kWarpThreads + lane_index(); row < kRows) {
       scratch_.visible[row] =
@@ -113,9 +116,7 @@ class SwappedSoftmax {
   // bfloat16 has so few bits that a dominant key needs its weight to be exactly 1.
   static constexpr float kMargin = std::is_same_v<typename Products::Operand, __half> ? 8 : 0;
 
-  __device__ bool is_open(int tiles_left) const {
-    return tiles_left > scratch_.masked_tiles[warp_];
-  }
+  __device__ bool is_open(int tiles_left) const { return tiles_left > masked_tiles_; }
 
   __device__ static bool passes(float score, float maximum) {
     return __fsub_rn(score, kMargin) > maximum;
@@ -171,6 +172,7 @@ class SwappedSoftmax {
   Scratch& scratch_;
   const int first_row_;
   const int warp_;
+  const int masked_tiles_;  // The last ones.
   ValueScaler value_scaler_;
   float totals_[Layout::kThreadRows] = {};  // Over this thread's keys alone.
 };
