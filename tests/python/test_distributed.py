@@ -28,8 +28,13 @@ CONFIG = {
     "attention_bias": True,
 }
 LIMITS = {"dtype": torch.float32, "page_size": 4, "max_batch": 16, "max_tokens": 64}
-# Interleave, new tokens and whole lengths. In the last, one rank holds no key at all.
-CASES = [(1, [3, 1, 0, 4], [23, 1, 0, 4]), (4, [5, 2], [30, 9]), (4, [3, 1], [7, 2])]
+# Interleave, new tokens, whole lengths and format. In the last, one rank holds no key at all.
+CASES = [
+    (1, [3, 1, 0, 4], [23, 1, 0, 4], "native"),
+    (4, [5, 2], [30, 9], "native"),
+    (2, [5, 2], [30, 9], "fp8"),
+    (4, [3, 1], [7, 2], "native"),
+]
 TABLE = torch.arange(32, dtype=torch.int32).view(4, 8)
 
 
@@ -41,22 +46,25 @@ def indptr(lengths):
     return torch.tensor([0, *itertools.accumulate(lengths)], dtype=torch.int32)
 
 
-def decode(interleave, q_lens, kv_lens, parallel):
+def decode(interleave, q_lens, kv_lens, cache_format, parallel):
     torch.manual_seed(0)
-    attention = new_attention()
-    cache = attention.new_cache(32).fill_(torch.nan)
+    attention = new_attention(cache_format=cache_format)
+    scale = torch.tensor([0.02]) if cache_format == "fp8" else None
+    cache = attention.new_cache(32)
+    raw = cache.view(torch.uint8).fill_(255)  # NaN in either format.
     rows = torch.randn(sum(kv_lens), 576).split([512, 64], 1)
     q = torch.randn(sum(q_lens) + 1, 6, 576).split([512, 64], 2)  # The last row is padding.
     batch = torch.tensor(kv_lens, dtype=torch.int32), TABLE[: len(kv_lens)]
     if not parallel:
         slots = torch.cat([32 * row + torch.arange(keys) for row, keys in enumerate(kv_lens)])
-        attention.append(cache, *rows, slots)
+        attention.append(cache, *rows, slots, scale)
         attention.plan(indptr(q_lens), *batch)
-        return attention.decode(*q, cache), sum(kv_lens)
+        return attention.decode(*q, cache, scale), sum(kv_lens)
     context = ContextParallel(attention, interleave=interleave)
-    attention.append(cache, *rows, context.slots(indptr(kv_lens), *batch, tokens=sum(kv_lens)))
+    slots = context.slots(indptr(kv_lens), *batch, tokens=sum(kv_lens))
+    attention.append(cache, *rows, slots, scale)
     context.plan(indptr(q_lens), *batch, tokens=len(q[0]))
-    return context.decode(*q, cache), cache.isfinite().all(2).sum().item()
+    return context.decode(*q, cache, scale), (raw != 255).any(2).sum().item()
 
 
 def run_layer(group):

@@ -59,9 +59,11 @@ class ContextParallel:
         one_each = torch.arange(tokens + 1, dtype=torch.int32, device=keys.device)
         self.attention.plan(one_each, self.local_lengths((keys + 1).clamp(min=0)), table)
 
-    def decode(self, q_latent: Tensor, q_rope: Tensor, cache: Tensor) -> tuple[Tensor, Tensor]:
+    def decode(
+        self, q_latent: Tensor, q_rope: Tensor, cache: Tensor, scale: Tensor | None = None
+    ) -> tuple[Tensor, Tensor]:
         """`Attention.decode` over the keys of all ranks."""
-        out, lse = self.attention.decode(q_latent, q_rope, cache)
+        out, lse = self.attention.decode(q_latent, q_rope, cache, scale)
         all_lse = lse.new_empty(self._ranks, *lse.shape)
         dist.all_gather(list(all_lse.unbind()), lse, group=self._group)
         total_lse = all_lse.logsumexp(0)
