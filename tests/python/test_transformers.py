@@ -95,6 +95,17 @@ def test_bfloat16_logits_are_as_close_as_transformers_own(device, architecture, 
     assert error <= 1.5 * own_error
 
 
+def test_fp8_block_cache_is_smaller_and_close():
+    original, model = both(cache_format="fp8_block")
+    options = {"max_new_tokens": 1, "output_logits": True, "return_dict_in_generate": True}
+    expected, out = generate(original, **options), generate(model, **options)
+    assert out.past_key_values.layers[0].pages[0, 0, 0].nbytes == 656
+    # e4m3 rounds a value by up to one part in 16.
+    assert FLOAT32_ERROR < relative_error(out.logits[0], expected.logits[0]) < 1 / 16
+    with pytest.raises(lt.Error, match="use 'fp8_block'"):
+        both(cache_format="fp8")
+
+
 def test_keeps_the_weights_and_their_names():
     model = build()
     before = {name: weight.data_ptr() for name, weight in model.state_dict().items()}

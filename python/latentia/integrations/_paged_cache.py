@@ -28,7 +28,7 @@ class PagedLayer(CacheLayerMixin):
         self.reset()
 
     def reset(self) -> None:
-        self.pages = torch.empty(0, 0)  # [pages of each row, B, page_size, latent + rope]
+        self.pages = torch.empty(0, 0)  # [pages of each row, B, page_size, row]
         self.mask = torch.empty(0, 0, dtype=torch.bool)  # [B, columns]
         self.is_initialized = False
 
@@ -56,7 +56,7 @@ class PagedLayer(CacheLayerMixin):
         return -1
 
     def crop(self, tokens_to_remove: int) -> None:
-        # As in transformers: a negative count is removed, and a positive one is kept.
+        # A negative count is removed. Older releases of transformers pass the length to keep.
         self.mask = self.mask[:, : tokens_to_remove or None]
 
     def batch_select_indices(self, indices: Tensor) -> None:

@@ -28,7 +28,7 @@ def patch(model: _Model, *, backend: str = "auto", **limits: Any) -> _Model:
     """Replaces the model's attention modules with `Layer`s over the same weights, in place.
 
     Move and cast the model first. `limits` override fields of the `Config`, such as `max_tokens`
-    (longer inputs are cut into steps), `max_batch` and `page_size`.
+    (longer inputs are cut into steps), `max_batch` and `cache_format`.
     """
     decoder: Any = model.base_model
     modules = _attention_modules(model)
@@ -38,6 +38,8 @@ def patch(model: _Model, *, backend: str = "auto", **limits: Any) -> _Model:
     config = sizes.config(**fields)
     if (config.dtype, config.heads) != (weight.dtype, sizes.heads):
         raise Error("dtype and heads come from the model; they cannot be overridden")
+    if config.cache_format == "fp8":
+        raise Error("cache_format is 'fp8', which needs a scale for each layer; use 'fp8_block'")
     step = Step(Attention(config, weight.device, backend=backend))
     # All are built before any is installed, so that a refusal leaves the model as it was.
     patched = [_PatchedAttention(sizes, step, *each) for each in enumerate(modules)]
