@@ -12,9 +12,9 @@ def fresh_compiler():
     torch.compiler.reset()
 
 
-def test_layer_compiles_once_for_any_plan():
-    oracle = Oracle(small_config("deepseek_v3"))
-    layer = oracle.layer(torch.float32)
+def test_layer_compiles_once_for_any_plan(device):
+    oracle = Oracle(small_config("deepseek_v3"), device)
+    layer = oracle.layer(torch.float32 if device.type == "cpu" else torch.bfloat16)
     hiddens = [oracle.hidden(40), oracle.hidden(12)]
     batch = Batch(layer, hiddens)
     outs = [batch.step(30, 2).split([30, 2])]
