@@ -1,5 +1,6 @@
 import os
 
+import pytest
 import torch
 
 # Nothing leaves this machine. Without an address, vLLM would probe a public one to find its own.
@@ -17,3 +18,12 @@ if not torch.cuda.is_available():
     # With no device visible, vLLM keeps Triton although it finds no driver for it.
     os.environ |= {"TRITON_INTERPRET": "1", "CUDA_VISIBLE_DEVICES": ""}
     os.environ |= {"VLLM_USE_V2_MODEL_RUNNER": "0", "TORCH_COMPILE_DISABLE": "1"}
+
+
+@pytest.fixture(scope="session")
+def folder(tmp_path_factory):
+    from engine import save_checkpoint  # transformers reads the settings above on import.
+
+    path = str(tmp_path_factory.mktemp("checkpoint"))
+    save_checkpoint(path)
+    return path

@@ -72,11 +72,16 @@ class Result:
 
 
 def generate(folder, rounds, environment=(), **options):
-    """`LLM.generate` for each list of prompts, in a process of its own."""
+    """`LLM.generate` for each list of prompts, in one engine."""
+    return in_new_process(_generate, folder, rounds, environment, options)
+
+
+def in_new_process(function, *arguments):
+    """An engine cannot be torn down well enough for another to follow it."""
     context = multiprocessing.get_context("spawn" if ON_GPU else "forkserver")
     context.set_forkserver_preload([__name__, "vllm.entrypoints.llm", "vllm.v1.worker.gpu_worker"])
     with ProcessPoolExecutor(1, context) as pool:
-        return pool.submit(_generate, folder, rounds, environment, options).result()
+        return pool.submit(function, *arguments).result()
 
 
 def _generate(folder, rounds, environment, options):

@@ -6,7 +6,7 @@ On a GPU the engine runs in bfloat16 with decode steps in CUDA graphs; on the CP
 import pytest
 import torch
 
-from engine import LATENTIA, ON_GPU, expected_log_probabilities, generate, save_checkpoint
+from engine import LATENTIA, ON_GPU, expected_log_probabilities, generate
 from mla_models import FLOAT32_ERROR, relative_error
 
 needs_gpu = pytest.mark.skipif(not ON_GPU, reason="needs a GPU")
@@ -27,13 +27,6 @@ NGRAM = {
     "prompt_lookup_min": 1,
 }
 MTP = {"method": "mtp", "num_speculative_tokens": 3, "attention_backend": "CUSTOM"}
-
-
-@pytest.fixture(scope="module")
-def folder(tmp_path_factory):
-    path = str(tmp_path_factory.mktemp("checkpoint"))
-    save_checkpoint(path)
-    return path
 
 
 @pytest.fixture

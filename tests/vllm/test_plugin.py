@@ -1,0 +1,85 @@
+"""The entry point, the back ends' parts outside an engine, and the examples of docs/vllm.md."""
+
+import importlib.metadata
+import re
+import shlex
+from pathlib import Path
+
+import pytest
+import torch
+
+import latentia as lt
+from engine import ENGINE, in_new_process
+from latentia.integrations.vllm import register
+
+PAGE = (Path(__file__).parents[2] / "docs" / "vllm.md").read_text()
+
+
+def run_example(folder):
+    options = {name: value for name, value in ENGINE.items() if name != "attention_config"}
+    names = {"folder": folder, "options": options}
+    exec(re.search(r"```python\n(.*?)```", PAGE, re.DOTALL)[1], names)
+    return len(names["result"].outputs[0].token_ids)
+
+
+def test_python_example(folder):
+    assert in_new_process(run_example, folder) == 4
+
+
+def parse_command(folder):
+    from vllm.engine.arg_utils import EngineArgs
+    from vllm.utils.argparse_utils import FlexibleArgumentParser
+
+    flags = shlex.split(re.search(r"vllm serve MODEL (.*)", PAGE)[1])
+    parser = EngineArgs.add_cli_args(FlexibleArgumentParser())
+    arguments = EngineArgs.from_cli_args(parser.parse_args(["--model", folder, *flags]))
+    config = arguments.create_engine_config().attention_config
+    return [each.get_class().__name__ for each in (config.backend, config.mla_prefill_backend)]
+
+
+def test_command_selects_both_back_ends(folder):
+    assert in_new_process(parse_command, folder) == ["LatentiaBackend", "LatentiaPrefillBackend"]
+
+
+def test_another_release_of_vllm_still_starts(monkeypatch, caplog):
+    monkeypatch.setattr(importlib.metadata, "version", lambda name: "0.9.2")
+    register()
+    assert "they need vLLM 0.26, and this is 0.9.2" in caplog.text
+
+
+def start_with_e5m2_cache(folder):
+    from vllm import LLM
+
+    LLM(folder, kv_cache_dtype="fp8_e5m2", **ENGINE)
+
+
+def test_refuses_other_cache_types(folder):
+    with pytest.raises(ValueError, match="kv_cache_dtype not supported"):
+        in_new_process(start_with_e5m2_cache, folder)
+
+
+def prefill_whole_keys(folder, q, k, v, indptr):
+    from vllm.engine.arg_utils import EngineArgs
+    from vllm.model_executor.layers.attention.mla_attention import MLACommonPrefillMetadata
+
+    config = EngineArgs(folder, **ENGINE).create_engine_config()
+    backend_class = config.attention_config.mla_prefill_backend.get_class()
+    backend = backend_class(q.shape[1], 0.1, 512, 128, 64, 128, config).clone()
+    device, dtype = backend.attention.device, backend.attention.config.dtype
+    backend.prepare_metadata(MLACommonPrefillMetadata(None, indptr.to(device), len(q)))
+    inputs = [each.to(device, dtype) for each in (q, k, v)]
+    with pytest.raises(lt.Error, match="output_scale"):
+        backend.run_prefill_new_tokens(*inputs, False, output_scale=torch.ones(1))
+    out, lse = backend.run_prefill_new_tokens(*inputs, return_softmax_lse=True)
+    return out.is_contiguous() and lse.is_contiguous(), lse.tolist()
+
+
+def test_prefill_takes_the_keys_of_other_decode_back_ends(folder):
+    """They repeat the rotary part for each head, and vLLM's merge needs a dense [H, T] LSE."""
+    torch.manual_seed(0)
+    q, k, v = (torch.randn(9, 4, width).bfloat16().float() for width in (192, 192, 128))
+    k[:, 1:, 128:] = k[:, :1, 128:]
+    dense, lse = in_new_process(prefill_whole_keys, folder, q, k, v, torch.tensor([0, 9]).int())
+    scores = 0.1 * torch.einsum("thd,shd->hts", q, k) + torch.full((9, 9), -torch.inf).triu(1)
+    assert dense
+    torch.testing.assert_close(torch.tensor(lse), scores.logsumexp(2), atol=1e-3, rtol=0)
