@@ -46,6 +46,7 @@ __device__ inline HalfChunk convert(HalfChunk values) {
 // A true division, so that the bytes are those of any other writer of the format.
 template <class Element>
 __device__ inline std::uint32_t quantise(HalfChunk values, float scale) {
+  if (scale == 0) scale = 1;  // That of a block of zeros.
   const auto pair = [scale](std::uint32_t bits) -> std::uint32_t {
     const float2 both = unpack_pair<Element>(bits);
     return __nv_cvt_float2_to_fp8x2({both.x / scale, both.y / scale}, __NV_SATFINITE, __NV_E4M3);
@@ -77,14 +78,11 @@ class RowWriter {
       if (exists) reinterpret_cast<Chunk*>(row_)[index] = values;
       return;
     }
-    float scale = layout_.format == CacheFormat::fp8 ? *layout_.scale : block_scale(values);
+    const float scale = layout_.format == CacheFormat::fp8 ? *layout_.scale : block_scale(values);
     if (!exists) return;
-    if (layout_.format == CacheFormat::fp8_block) {
-      if (index % RowLayout::kChunksPerScale == 0) {
-        auto* scales = reinterpret_cast<float*>(row_ + layout_.latent_bytes());
-        scales[index / RowLayout::kChunksPerScale] = scale;
-      }
-      if (scale == 0) scale = 1;
+    if (layout_.format == CacheFormat::fp8_block && index % RowLayout::kChunksPerScale == 0) {
+      auto* scales = reinterpret_cast<float*>(row_ + layout_.latent_bytes());
+      scales[index / RowLayout::kChunksPerScale] = scale;
     }
     reinterpret_cast<uint2*>(row_)[index] = {quantise<Element>({values.x, values.y}, scale),
                                              quantise<Element>({values.z, values.w}, scale)};

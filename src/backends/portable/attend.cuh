@@ -62,6 +62,38 @@ struct Product {
     }
   }
 
+  // Masks the columns whose bits are clear.
+  __device__ void keep(int half, std::uint32_t columns) {
+    const std::uint32_t own = columns >> 2 * quad_lane();
+#pragma unroll
+    for (int index = 0; index < 2 * kChunks; ++index) {
+      if ((own >> (index / 2 * kChunkColumns + index % 2) & 1) == 0) {
+        sums[index / 2][2 * half + index % 2] = -kInfinity;
+      }
+    }
+  }
+
+  __device__ void scale_columns(const float* factors) {
+#pragma unroll
+    for (int chunk = 0; chunk < kChunks; ++chunk) {
+      const float2 pair =
+          reinterpret_cast<const float2*>(factors)[chunk * kQuadLanes + quad_lane()];
+#pragma unroll
+      for (int index = 0; index < 4; ++index)
+        sums[chunk][index] *= index % 2 == 0 ? pair.x : pair.y;
+    }
+  }
+
+  // A copy of the 16 columns from `column` on.
+  [[nodiscard]] __device__ Product<Element, kSquare> square(int column) const {
+    Product<Element, kSquare> part;
+#pragma unroll
+    for (int index = 0; index < 8; ++index) {
+      part.sums[index / 4][index % 4] = sums[column / kChunkColumns + index / 4][index % 4];
+    }
+    return part;
+  }
+
   [[nodiscard]] __device__ std::uint32_t rounded_pair(int half, int chunk) const {
     return pack_pair<Element>(sums[chunk][2 * half], sums[chunk][2 * half + 1]);
   }
@@ -140,12 +172,12 @@ struct RunningSoftmax {
     }
   }
 
-  // Divides a row's output by its mass and returns its LSE.
-  __device__ float finish(int half) {
+  // Divides a row's output by its mass, multiplies it by `factor` and returns its LSE.
+  __device__ float finish(int half, float factor = 1) {
     float total = mass[half];
     total += __shfl_xor_sync(kAllLanes, total, 1);
     total += __shfl_xor_sync(kAllLanes, total, 2);
-    multiply_output(half, reciprocal_or_zero(total));
+    multiply_output(half, factor * reciprocal_or_zero(total));
     return log_sum(largest[half], total);
   }
 

@@ -36,7 +36,6 @@ const Variant* find_variant(const Config& config) {
 
 std::optional<std::string> refusal(const Config& config, const DeviceInfo& device) {
   if (auto reason = common_refusal(config, device)) return reason;
-  if (config.cache_format != CacheFormat::native) return "cache_format must be 'native'";
   if (find_variant(config) != nullptr) return std::nullopt;
   return message("(latent_dim, rope_dim) is (", config.latent_dim, ", ", config.rope_dim,
                  "); it must be (512, 64), (256, 64), (256, 32) or (512, 0)");
@@ -59,30 +58,27 @@ WorkShape work_shape(const Config& config, const DeviceInfo& device, int rows) {
       .piece_cost = kPieceCost};
 }
 
-// Where the planner cuts a request depends on its batch mates, so batch invariance keeps it whole.
-KernelContext for_planner(KernelContext context) {
-  Config& config = context.config;
-  if (config.batch_invariant && config.force_splits == 0) config.force_splits = 1;
-  return context;
-}
-
 template <int kRows>
 class PortableDecode final : public DecodeKernel {
  public:
   static DecodeEntry entry(std::string_view name) {
-    return {name, "portable", refusal,
+    return {name,
+            "portable",
+            refusal,
             [](const Config& config, const DeviceInfo& device) {
-              return DecodePlanner::scratch_bytes(for_planner({config}).config,
-                                                  work_shape(config, device, kRows));
+              return DecodePlanner::scratch_bytes(config, work_shape(config, device, kRows));
             },
             [](const KernelContext& context) -> std::unique_ptr<DecodeKernel> {
               return std::make_unique<PortableDecode>(
                   context, work_shape(context.config, context.device, kRows));
+            },
+            [](const Config& config, const DeviceInfo& device) {
+              return DecodePlanner::sparse_scratch_bytes(config, work_shape(config, device, kRows));
             }};
   }
 
   PortableDecode(const KernelContext& context, const WorkShape& work)
-      : planner_(for_planner(context), work),
+      : planner_(context, work),
         shape_{.blocks = static_cast<unsigned>(work.partitions),
                .threads = decode_threads(kRows),
                .shared_bytes = shared_bytes(context.config, kRows),
@@ -93,18 +89,22 @@ class PortableDecode final : public DecodeKernel {
     load_kernel(kernel_, shared_bytes(context.config, kMostDecodeRows));
   }
 
-  void plan(const Batch& batch, Stream stream) override {
-    if (batch.tree_mask.data != nullptr) throw Error("this kernel takes no tree_mask");
-    planner_.plan(batch, stream);
-  }
+  void plan(const Batch& batch, Stream stream) override { planner_.plan(batch, stream); }
 
   void decode(const Batch& batch, const DecodeArgs& args, Stream stream) override {
-    const DecodeParams params = planner_.params(batch, args);
+    run(planner_.params(batch, args), stream);
+  }
+
+  void sparse(const SparseArgs& args, Stream stream) override {
+    run(planner_.plan_sparse(args, stream), stream);
+  }
+
+ private:
+  void run(const DecodeParams& params, Stream stream) const {
     launch(kernel_, shape_, params, stream);
     planner_.finish(params, stream);
   }
 
- private:
   DecodePlanner planner_;
   LaunchShape shape_;
   Kernel kernel_;

@@ -9,14 +9,14 @@
 // Barriers:  one for the block to a key tile, which says that this stage has arrived and the other
 //            is free. Then one for each pair, with id 1 + its number, between writing and reading
 //            scores. Stages keep alternating from piece to piece, so a piece needs no barrier.
+//            An FP8 cache adds one for the block to a tile, once that is widened.
 #pragma once
 
-#include "backends/cuda/decode_plan.cuh"
 #include "backends/portable/attend.cuh"
+#include "backends/portable/key_loader.cuh"
 
 namespace latentia::detail::gpu::portable {
 
-constexpr int kDecodeKeys = 32;
 constexpr int kPairThreads = 2 * kWarpThreads;
 constexpr int kFewestDecodeRows = 32;
 constexpr int kMostDecodeRows = 64;
@@ -29,48 +29,6 @@ constexpr int decode_shared_bytes(int depth, int rows) {
          2 * rows * kDecodeKeys * static_cast<int>(sizeof(float));
 }
 
-// Copies a piece's keys from the paged cache, a tile at a time. It reads the block table one tile
-// ahead, so that a copy never waits for its address.
-template <int kDepth>
-class KeyLoader {
-  static constexpr int kMostPasses = kDecodeKeys * kRowThreads / decode_threads(kFewestDecodeRows);
-
- public:
-  __device__ KeyLoader(const DecodeParams& params, const Piece& piece)
-      : params_(params), piece_(piece) {
-    look_up(piece.key_begin);
-  }
-
-  // Keys past the end, or on a bad page, become zeros: a zero weight would not clear a stale NaN.
-  __device__ void copy(const Tile<kDecodeKeys, kDepth>& tile, int first_key) {
-#pragma unroll
-    for (int pass = 0; pass < kMostPasses; ++pass) {
-      if (row(pass) >= kDecodeKeys) break;
-      const int key = first_key + row(pass);
-      const KeyPlace place = params_.place(piece_, key, entries_[pass]);
-      tile.template copy_row<0, kDepth>(
-          row(pass), reinterpret_cast<const Chunk*>(params_.key_row(place)), place.page >= 0);
-    }
-    look_up(first_key + kDecodeKeys);
-  }
-
- private:
-  __device__ static int row(int pass) {
-    return static_cast<int>((threadIdx.x + pass * blockDim.x) / kRowThreads);
-  }
-
-  __device__ void look_up(int first_key) {
-#pragma unroll
-    for (int pass = 0; pass < kMostPasses; ++pass) {
-      entries_[pass] = params_.table_entry(piece_, first_key + row(pass));
-    }
-  }
-
-  const DecodeParams& params_;
-  const Piece& piece_;
-  int entries_[kMostPasses];
-};
-
 // One warp's share of a piece.
 template <class Element, int kLatent, int kRope>
 class DecodeWarp {
@@ -80,20 +38,24 @@ class DecodeWarp {
   using Scores = Product<Element, kDecodeKeys>;
 
  public:
-  using KeyTile = Tile<kDecodeKeys, kDepth>;
+  using Stages = KeyStages<kLatent, kRope>;
 
   __device__ DecodeWarp(const DecodeParams& params, const Piece& piece, int warp)
-      : params_(params), piece_(piece), pair_(warp / 2), side_(warp % 2) {
-#pragma unroll
-    for (int half = 0; half < 2; ++half) {
-      limits_[half] = params.key_limit(piece, row(half));
-      load_queries(half);
-    }
+      : params_(params),
+        piece_(piece),
+        pair_(warp / 2),
+        side_(warp % 2),
+        open_limit_(uniform(params.open_limit(piece, pair_ * kSquare))) {
+    load_queries(0);
+    load_queries(1);
   }
 
-  __device__ void attend(const KeyTile& tile, int first_key, float4* mailboxes) {
+  // `present` has a bit for each of the tile's keys that exists.
+  __device__ void attend(const Stages& stages, int stage, int first_key, std::uint32_t present,
+                         float4* mailboxes) {
+    const bool has_blocks = params_.format == CacheFormat::fp8_block;
     Scores scores;
-    const auto keys = tile.keys(side_ * kSquare);
+    const auto keys = stages.tile(stage).keys(side_ * kSquare);
 #pragma unroll
     for (int column = 0; column < kDepth; column += kStepColumns) {
 #pragma unroll
@@ -102,22 +64,39 @@ class DecodeWarp {
         keys.load(right, key, column);
         scores.add(key, queries_[column / kStepColumns], right);
       }
+      // The sums so far take the next block's unit, which saves a second set of them.
+      if (column < kLatent && (column + kStepColumns) % kScaleColumns == 0 && has_blocks) {
+        scores.scale_columns(stages.fp8.ratios[column / kScaleColumns]);
+      }
     }
     add_other_side(scores, mailboxes + pair_ * Scores::kChunks * kPairThreads + thread_lane());
+    if (first_key + kDecodeKeys > open_limit_ || present != kAllLanes) {
 #pragma unroll
-    for (int half = 0; half < 2; ++half) scores.mask_from(half, limits_[half] - first_key);
-    rows_.weigh(scores, params_.scale_log2);
+      for (int half = 0; half < 2; ++half) {
+        const KeySet hidden = params_.hidden_tokens(piece_, row(half));
+        scores.keep(half, present & params_.visible_keys(piece_, row(half), first_key, hidden));
+      }
+    }
+    rows_.weigh(scores, params_.scale_log2 * cache_mantissa());
 
-    const auto values = tile.values(side_ * kValueColumns);
+    const auto values = stages.tile(stage).values(side_ * kValueColumns);
 #pragma unroll
     for (int key = 0; key < kDecodeKeys; key += kSquare) {
-      Fragment left;
-      scores.round(left, key);
 #pragma unroll
-      for (int column = 0; column < kValueColumns; column += kSquare) {
-        Fragment right;
-        values.load(right, key, column);
-        rows_.output.add(column, left, right);
+      for (int first = 0; first < kValueColumns; first += kScaleColumns) {
+        auto weights = scores.square(key);
+        if (has_blocks) {
+          weights.scale_columns(
+              stages.fp8.mantissas[(side_ * kValueColumns + first) / kScaleColumns] + key);
+        }
+        Fragment left;
+        weights.round(left, 0);
+#pragma unroll
+        for (int column = first; column < first + kScaleColumns; column += kSquare) {
+          Fragment right;
+          values.load(right, key, column);
+          rows_.output.add(column, left, right);
+        }
       }
     }
   }
@@ -126,7 +105,7 @@ class DecodeWarp {
 #pragma unroll
     for (int half = 0; half < 2; ++half) {
       const bool valid = row(half) < piece_.rows;
-      const float lse = rows_.finish(half);
+      const float lse = rows_.finish(half, cache_mantissa());
       if (valid && side_ == 0 && quad_lane() == 0) *params_.lse_of(piece_, row(half)) = lse;
       auto* out = reinterpret_cast<Chunk*>(params_.out_row(piece_, row(half)));
       rows_.output.store_rounded(half, out + side_ * kValueColumns / kChunkColumns, valid);
@@ -135,6 +114,10 @@ class DecodeWarp {
 
  private:
   [[nodiscard]] __device__ int row(int half) const { return pair_ * kSquare + row_of_half(half); }
+
+  [[nodiscard]] __device__ float cache_mantissa() const {
+    return params_.format == CacheFormat::fp8 ? mantissa_of(__ldg(params_.cache_scale)) : 1;
+  }
 
   // Straight into the layout of a left operand. Rows past the piece's last repeat it.
   __device__ void load_queries(int half) {
@@ -177,7 +160,7 @@ class DecodeWarp {
   const Piece& piece_;
   const int pair_;
   const int side_;
-  int limits_[2];
+  const int open_limit_;
   Fragment queries_[kDepth / kStepColumns];
   RunningSoftmax<Element, kValueColumns> rows_;
 };
@@ -186,12 +169,9 @@ template <class Element, int kLatent, int kRope>
 __global__ void __launch_bounds__(decode_threads(kMostDecodeRows), 1)
     decode_kernel(const __grid_constant__ DecodeParams params) {
   using Warp = DecodeWarp<Element, kLatent, kRope>;
-  using KeyTile = typename Warp::KeyTile;
   extern __shared__ __align__(128) std::byte decode_tiles[];
-  auto* mailboxes = reinterpret_cast<float4*>(decode_tiles + 2 * KeyTile::kBytes);
-  const auto tile_of = [](int stage) {
-    return KeyTile(shared_address(decode_tiles) + stage * KeyTile::kBytes);
-  };
+  auto& stages = *reinterpret_cast<typename Warp::Stages*>(decode_tiles);
+  auto* mailboxes = reinterpret_cast<float4*>(&stages + 1);
   const int warp = warp_index();
 
   wait_for_previous_kernel();
@@ -207,14 +187,22 @@ __global__ void __launch_bounds__(decode_threads(kMostDecodeRows), 1)
       const bool has_rows = warp / 2 * kSquare < rows;
       const int begin = uniform(piece->key_begin);
       const int end = uniform(piece->key_end);
-      KeyLoader<kLatent + kRope> loader(params, *piece);
-      if (begin < end) loader.copy(tile_of(stage), begin);
+      KeyLoader<Element, kLatent, kRope> loader(params, *piece, stages);
+      std::uint32_t arriving = begin < end ? loader.copy(stage, begin) : 0;
       Warp share(params, *piece, warp);
 #pragma unroll 1
-      for (int key = begin; key < end; key += kDecodeKeys, stage ^= 1) {
+      for (int key = begin; key < end; key += kDecodeKeys) {
         finish_copies();
-        if (key + kDecodeKeys < end) loader.copy(tile_of(stage ^ 1), key + kDecodeKeys);
-        if (has_rows) share.attend(tile_of(stage), key, mailboxes);
+        const int ready = stage;
+        if (params.format == CacheFormat::native) {
+          stage ^= 1;
+        } else {
+          loader.widen();
+          __syncthreads();
+        }
+        const std::uint32_t present = arriving;
+        if (key + kDecodeKeys < end) arriving = loader.copy(stage, key + kDecodeKeys);
+        if (has_rows) share.attend(stages, ready, key, present, mailboxes);
       }
       if (has_rows) share.write_rows();
     }

@@ -69,6 +69,10 @@ class Tile {
     }
   }
 
+  __device__ void store(int row, int chunk, Chunk values) const {
+    *static_cast<Chunk*>(__cvta_shared_to_generic(address(row, chunk))) = values;
+  }
+
   // The three operands' registers hold a square's quarters in different orders.
   [[nodiscard]] __device__ Reader<false> queries(int first_row) const {
     const int lane = thread_lane();
