@@ -36,7 +36,8 @@ __device__ inline unsigned lane_index() {
 
 // Hides how a pointer was made. Otherwise the compiler folds later constant offsets into the terms
 // that it came from, at a register and a 64-bit addition for each.
-__device__ inline const std::byte* opaque(const std::byte* pointer) {
+template <class Value>
+__device__ inline const Value* opaque(const Value* pointer) {
   asm("" : "+l"(pointer));
   return pointer;
 }

@@ -2,8 +2,8 @@
 //
 // A task is one split piece and a slab of 16 of its rows. Part i of n merges the i-th n-th of the
 // slab's output from all n parts, so every task reads the same amount, however the unit was cut,
-// and has all of it in flight at once. Eight lanes, a team, read a line of 128 bytes. With many
-// parts a task has few lines, and several teams share each.
+// and has all of it in flight at once. With few parts a warp merges a row. With more, a team of
+// eight lanes reads a line of 128 bytes from some of the parts, and teams join their sums.
 #pragma once
 
 #include "backends/cuda/decode_plan.cuh"
@@ -11,7 +11,7 @@
 namespace latentia::detail::gpu {
 
 constexpr int kSplitMergeThreads = 256;
-constexpr int kMergeBlocksPerMultiprocessor = 4;
+constexpr int kMergeBlocksPerMultiprocessor = 3;
 constexpr int kMergeSlabRows = 16;
 
 template <class Element>
@@ -32,73 +32,71 @@ class SlabMerge {
 
   __device__ SlabMerge(const DecodeParams& params, const SplitPiece& piece, int slab_row)
       : params_(params),
+        part_(piece.part),
         parts_(piece.parts),
         first_row_(piece.first_row + slab_row),
         partial_row_(piece.partial_row + slab_row * parts_),
-        row_shift_(floor_log2(params.latent_dim / kLineValues)) {
-    const int rows = min(min(kMergeSlabRows, piece.rows - slab_row),
-                         params.tokens * params.heads.value() - first_row_);
-    const int lines = max(rows, 0) << row_shift_;
-    // Exact for numbers this small, and quicker than a division of integers.
-    const auto slice = static_cast<int>(__fdividef(lines + parts_ - 0.5F, parts_));
-    begin_ = slice * piece.part;
-    end_ = min(lines, begin_ + slice);
-  }
+        rows_(min(min(kMergeSlabRows, piece.rows - slab_row),
+                  params.tokens * params.heads.value() - first_row_)),
+        row_shift_(floor_log2(params.latent_dim / kLineValues)) {}
 
   __device__ void run(Shared& shared) const {
-    if (begin_ >= end_) return;
-    if (parts_ < 4) return merge_few_parts();
-    // Four to seven parts for each team, until all teams share one line.
-    const int sharers_shift = floor_log2(min(parts_ / 4, kTeams));
-    const int sharers = 1 << sharers_shift;
-    const int line = begin_ + (team() >> sharers_shift);
-    Sum sum;
-    constexpr int kInFlight = 8;
-#pragma unroll 1
-    for (int base = 0; base < parts_; base += kInFlight * sharers) {
-      sum.add(read<kInFlight>(line, base + (team() & (sharers - 1)), sharers));
-    }
-    if (sharers > 1) sum.join_teams(sharers);
-    if (sharers > kWarpTeams) return join_warps(sum, line, sharers / kWarpTeams, shared);
-    if ((team() & (sharers - 1)) == 0) write(sum, line);
+    if (rows_ <= 0) return;
+    if (parts_ == 2) return merge_rows<2>();
+    if (parts_ == 3) return merge_rows<3>();
+    merge_lines(shared);
   }
 
  private:
-  template <int kCount>
-  struct Parts {
-    uint4 values[kCount];
-    float lses[kCount];
+  static constexpr int kBatchParts = 4;
+
+  struct Values {
+    float of[kLaneValues] = {};
+
+    __device__ void add(uint4 words, float factor) {
+      const std::uint32_t pairs[] = {words.x, words.y, words.z, words.w};
+#pragma unroll
+      for (int i = 0; i < kLaneValues / 2; ++i) {
+        const float2 pair = unpack_pair<Element>(pairs[i]);
+        of[2 * i] += factor * pair.x;
+        of[2 * i + 1] += factor * pair.y;
+      }
+    }
+
+    __device__ uint4 rounded(float scale) const {
+      const auto pair = [&](int i) {
+        return pack_pair<Element>(of[2 * i] * scale, of[2 * i + 1] * scale);
+      };
+      return {pair(0), pair(1), pair(2), pair(3)};
+    }
+  };
+
+  struct Batch {
+    uint4 words[kBatchParts];
+    float lses[kBatchParts];
   };
 
   struct Sum {
     float highest = kLowestMaximum;
     float total = 0;
-    float values[kLaneValues] = {};
+    Values values;
 
     __device__ void raise(float to) {
       const float factor = weight(highest, to);
       highest = to;
       total *= factor;
-      for (float& value : values) value *= factor;
+      for (float& value : values.of) value *= factor;
     }
 
-    template <int kCount>
-    __device__ void add(const Parts<kCount>& parts) {
+    __device__ void add(const Batch& batch) {
       float top = highest;
-      for (const float lse : parts.lses) top = fmaxf(top, lse);
+      for (const float lse : batch.lses) top = fmaxf(top, lse);
       raise(top);
 #pragma unroll
-      for (int part = 0; part < kCount; ++part) {
-        const float factor = weight(parts.lses[part], highest);
-        const uint4 words = parts.values[part];
-        const std::uint32_t pairs[] = {words.x, words.y, words.z, words.w};
+      for (int i = 0; i < kBatchParts; ++i) {
+        const float factor = weight(batch.lses[i], highest);
         total += factor;
-#pragma unroll
-        for (int i = 0; i < kLaneValues / 2; ++i) {
-          const float2 pair = unpack_pair<Element>(pairs[i]);
-          values[2 * i] += factor * pair.x;
-          values[2 * i + 1] += factor * pair.y;
-        }
+        values.add(batch.words[i], factor);
       }
     }
 
@@ -112,7 +110,7 @@ class SlabMerge {
 
     __device__ void add_lane(int distance) {
       total += __shfl_xor_sync(kAllLanes, total, distance);
-      for (float& value : values) value += __shfl_xor_sync(kAllLanes, value, distance);
+      for (float& value : values.of) value += __shfl_xor_sync(kAllLanes, value, distance);
     }
   };
 
@@ -122,99 +120,145 @@ class SlabMerge {
     return fast_exp2((lse - highest) * kLog2OfE);
   }
 
-  __device__ static int team() { return static_cast<int>(threadIdx.x / kTeamLanes); }
-  __device__ static int team_lane() { return static_cast<int>(threadIdx.x % kTeamLanes); }
+  __device__ static int warp() { return static_cast<int>(threadIdx.x / kWarpThreads); }
+  __device__ static int lane() { return static_cast<int>(threadIdx.x % kWarpThreads); }
   __device__ int column_of(int line) const { return line & ((1 << row_shift_) - 1); }
+  __device__ int row_chunks() const { return kTeamLanes << row_shift_; }
 
-  template <int kCount>
-  __device__ Parts<kCount> read(int line, int first_part, int step) const {
-    const int partial = partial_row_ + (line >> row_shift_) * parts_ + first_part;
-    const uint4* values = reinterpret_cast<const uint4*>(params_.partial_out) +
-                          ((std::int64_t{partial} << row_shift_) + column_of(line)) * kTeamLanes +
-                          team_lane();
-    const int left = line < end_ ? parts_ - first_part : 0;
-    Parts<kCount> parts{};
-#pragma unroll
-    for (int i = 0; i < kCount; ++i) {
-      parts.lses[i] = i * step < left ? params_.partial_lse[partial + i * step] : -kInfinity;
-      if (i * step < left) parts.values[i] = values[(i * step << row_shift_) * kTeamLanes];
-    }
-    return parts;
+  __device__ const uint4* partial_values(int partial) const {
+    return reinterpret_cast<const uint4*>(params_.partial_out) +
+           std::int64_t{partial} * row_chunks();
   }
 
-  __device__ void merge_few_parts() const {
-    const int line = begin_ + team();
-    const Parts<3> parts[] = {read<3>(line, 0, 1), read<3>(line + kTeams, 0, 1)};
+  template <int kParts>
+  __device__ void merge_rows() const {
+    constexpr int kSlice = ceil_div(kMergeSlabRows, kParts);
+    const int row = part_ * kSlice + warp();
+    if (warp() >= kSlice || row >= rows_) return;
+    const int partial = partial_row_ + row * kParts;
+    const int chunks[] = {lane(), row_chunks() - kWarpThreads + lane()};  // Alike in a short row.
+    uint4 words[2][kParts];
+    float factors[kParts];
+#pragma unroll
+    for (int part = 0; part < kParts; ++part) {
+      factors[part] = params_.partial_lse[partial + part];
+      for (int i = 0; i < 2; ++i)
+        words[i][part] = partial_values(partial)[part * row_chunks() + chunks[i]];
+    }
+    auto* out = reinterpret_cast<uint4*>(params_.out.row(first_row_ + row, params_.heads));
+    float highest = kLowestMaximum;
+    float total = 0;
+    for (const float lse : factors) highest = fmaxf(highest, lse);
+    for (float& factor : factors) total += factor = weight(factor, highest);
+    const float scale = reciprocal_or_zero(total);
 #pragma unroll
     for (int i = 0; i < 2; ++i) {
-      Sum sum;
-      sum.add(parts[i]);
-      write(sum, line + i * kTeams);
+      Values values;
+      for (int part = 0; part < kParts; ++part) values.add(words[i][part], factors[part] * scale);
+      out[chunks[i]] = values.rounded(1);
     }
+    write_lse(row, highest, total);
   }
 
-  __device__ void join_warps(const Sum& sum, int line, int warps, Shared& shared) const {
-    const int warp = team() / kWarpTeams;
-    const int lane = static_cast<int>(threadIdx.x % kWarpThreads);
+  __device__ void merge_lines(Shared& shared) const {
+    const int lines = rows_ << row_shift_;
+    // Exact for numbers this small, and quicker than a division of integers.
+    const auto slice = static_cast<int>(__fdividef(lines + parts_ - 0.5F, parts_));
+    const int begin = slice * part_;
+    const int end = min(lines, begin + slice);
+    if (begin >= end) return;
+    // Four to seven parts for each team, until all teams share one line.
+    const int sharers_shift = floor_log2(min(parts_ / kBatchParts, kTeams));
+    const int sharers = 1 << sharers_shift;
+    const int team = static_cast<int>(threadIdx.x / kTeamLanes);
+    const int own_line = begin + (team >> sharers_shift);
+    const int line = min(own_line, end - 1);
+    const int row = line >> row_shift_;
+    const int chunk = column_of(line) * kTeamLanes + lane() % kTeamLanes;
+    const uint4* values = opaque(partial_values(partial_row_ + row * parts_) + chunk);
+    const float* lses = opaque(params_.partial_lse + partial_row_ + row * parts_);
+    // Past the last part a team reads it again, and gives it no weight.
+    const auto read = [&](int base) {
+      Batch batch;
+#pragma unroll
+      for (int i = 0; i < kBatchParts; ++i) {
+        const int wanted = base + (team & (sharers - 1)) + i * sharers;
+        const unsigned part = min(wanted, parts_ - 1);
+        batch.lses[i] = wanted < parts_ ? __ldcg(lses + part) : -kInfinity;
+        batch.words[i] = __ldcg(values + part * row_chunks());
+      }
+      return batch;
+    };
+    Sum sum;
+    const int batch_span = kBatchParts * sharers;
+    if (parts_ == batch_span) {
+      sum.add(read(0));
+    } else {
+#pragma unroll 1
+      for (int base = 0; base < parts_; base += 2 * batch_span) {
+        const Batch batches[] = {read(base), read(base + batch_span)};
+        for (const Batch& batch : batches) sum.add(batch);
+      }
+    }
+    if (sharers > 1) sum.join_teams(sharers);
+    if (sharers > kWarpTeams)
+      return join_warps(sum, line, own_line < end, sharers / kWarpTeams, shared);
+    if ((team & (sharers - 1)) != 0 || own_line >= end) return;
+    reinterpret_cast<uint4*>(params_.out.row(first_row_ + row, params_.heads))[chunk] =
+        sum.values.rounded(reciprocal_or_zero(sum.total));
+    if (chunk == 0) write_lse(row, sum.highest, sum.total);
+  }
+
+  // The first of a line's warps adds up two columns in each lane.
+  __device__ void join_warps(const Sum& sum, int line, bool exists, int warps,
+                             Shared& shared) const {
     __syncthreads();  // The last task's sums have been read.
-    if (lane < kTeamLanes) {
-      shared.sums[warp][2 * lane] = {sum.values[0], sum.values[1], sum.values[2], sum.values[3]};
-      shared.sums[warp][2 * lane + 1] = {sum.values[4], sum.values[5], sum.values[6],
-                                         sum.values[7]};
-      shared.weights[warp] = {sum.highest, sum.total};
+    if (lane() < kTeamLanes) {
+      const auto& of = sum.values.of;
+      shared.sums[warp()][2 * lane()] = {of[0], of[1], of[2], of[3]};
+      shared.sums[warp()][2 * lane() + 1] = {of[4], of[5], of[6], of[7]};
+      shared.weights[warp()] = {sum.highest, sum.total};
     }
     __syncthreads();
-    if ((warp & (warps - 1)) != 0 || line >= end_) return;
+    if ((warp() & (warps - 1)) != 0 || !exists) return;
+    float2 weights[kWarps];
+    float2 values[kWarps];
     float highest = kLowestMaximum;
 #pragma unroll
     for (int i = 0; i < kWarps; ++i) {
-      if (i < warps) highest = fmaxf(highest, shared.weights[warp + i].x);
+      const int other = warp() + (i & (warps - 1));
+      weights[i] = shared.weights[other];
+      values[i] = reinterpret_cast<const float2*>(shared.sums[other])[lane()];
+      highest = fmaxf(highest, weights[i].x);
     }
     float total = 0;
     float2 pair{};
 #pragma unroll
     for (int i = 0; i < kWarps; ++i) {
-      const int other = warp + (i & (warps - 1));
-      const float factor = i < warps ? weight(shared.weights[other].x, highest) : 0;
-      const float2 values = reinterpret_cast<const float2*>(shared.sums[other])[lane];
-      total += factor * shared.weights[other].y;
-      pair = {pair.x + factor * values.x, pair.y + factor * values.y};
+      const float factor = weight(i < warps ? weights[i].x : -kInfinity, highest);
+      total += factor * weights[i].y;
+      pair = {pair.x + factor * values[i].x, pair.y + factor * values[i].y};
     }
     const float scale = reciprocal_or_zero(total);
-    line_of_output<std::uint32_t>(line)[lane] = pack_pair<Element>(pair.x * scale, pair.y * scale);
-    write_lse(line, highest, total);
+    const int row = line >> row_shift_;
+    reinterpret_cast<std::uint32_t*>(
+        params_.out.row(first_row_ + row, params_.heads))[column_of(line) * kWarpThreads + lane()] =
+        pack_pair<Element>(pair.x * scale, pair.y * scale);
+    if (column_of(line) == 0) write_lse(row, highest, total);
   }
 
-  __device__ void write(const Sum& sum, int line) const {
-    if (line >= end_) return;
-    const float scale = reciprocal_or_zero(sum.total);
-    const auto pair = [&](int i) {
-      return pack_pair<Element>(sum.values[2 * i] * scale, sum.values[2 * i + 1] * scale);
-    };
-    line_of_output<uint4>(line)[team_lane()] = {pair(0), pair(1), pair(2), pair(3)};
-    write_lse(line, sum.highest, sum.total);
-  }
-
-  template <class Word>
-  __device__ Word* line_of_output(int line) const {
-    return reinterpret_cast<Word*>(
-        params_.out.row(first_row_ + (line >> row_shift_), params_.heads) +
-        column_of(line) * kLineValues * sizeof(Element));
-  }
-
-  __device__ void write_lse(int line, float highest, float total) const {
-    if (column_of(line) != 0) return;
-    *reinterpret_cast<float*>(params_.lse.row(first_row_ + (line >> row_shift_), params_.heads)) =
+  __device__ void write_lse(int row, float highest, float total) const {
+    *reinterpret_cast<float*>(params_.lse.row(first_row_ + row, params_.heads)) =
         highest + __logf(total);
   }
 
   const DecodeParams& params_;
+  const int part_;
   const int parts_;
   const int first_row_;
   const int partial_row_;
+  const int rows_;
   const int row_shift_;  // From rows to lines.
-  int begin_;
-  int end_;
 };
 
 // A warp to a row.
@@ -247,16 +291,20 @@ __global__ void __launch_bounds__(kSplitMergeThreads, kMergeBlocksPerMultiproces
   wait_for_previous_kernel();
   // The grid is no larger than the list's capacity, so the two reads need not take turns.
   SplitPiece piece = params.plan.split_pieces[index];
+  // The block's later pieces, into L1.
+  if (const int later = index + (threadIdx.x + 1) * gridDim.y;
+      threadIdx.x < 8 && later < params.plan.split_capacity) {
+    asm volatile("prefetch.global.L1 [%0];" ::"l"(params.plan.split_pieces + later));
+  }
   PlanHeader header = *params.plan.header;
   if (header.signature != params.plan.signature) {
     if (threadIdx.x == 0) report(params.fault, FaultKind::stale_plan, 0, 0);
     header = {};
   }
   while (index < header.split_pieces) {
-    const SlabMerge<Element> merge(params, piece, blockIdx.x * kMergeSlabRows);
+    SlabMerge<Element>(params, piece, blockIdx.x * kMergeSlabRows).run(shared);
     index += gridDim.y;
     if (index < header.split_pieces) piece = params.plan.split_pieces[index];
-    merge.run(shared);
   }
   write_empty_tokens(params, 0, header.first_token);
   write_empty_tokens(params, header.end_token, params.tokens);
