@@ -70,7 +70,6 @@ class KeyLoader {
   __device__ std::uint32_t copy(int stage, int first_key) {
     const int key = first_key + thread_lane();
     const KeyPlace own = params_.place(piece_, key, entry_);
-    entry_ = params_.table_entry(piece_, key + kDecodeKeys);
 #pragma unroll 1
     for (int first_row = warp_index() * kWarpRows; first_row < kDecodeKeys;
          first_row += block_rows()) {
@@ -87,6 +86,7 @@ class KeyLoader {
         copy_stored<Stages::kBlockRowBytes>(row, source, place.page >= 0);
       }
     }
+    entry_ = params_.table_entry(piece_, key + kDecodeKeys);
     return __ballot_sync(kAllLanes, own.page >= 0);
   }
 
