@@ -16,13 +16,14 @@ FormCosts measured_form_costs(DeviceType device) {
             .prefill_flop = 1 / 600e12,
             .prefill_tile = 128};
   }
-  return {.absorbed_launch = 50e-6,
-          .absorb_flop = 1 / 100e9,
-          .decode_flop = 1 / 100e9,
-          .expanded_launch = 50e-6,
-          .gather_byte = 1 / 10e9,
-          .expand_flop = 1 / 100e9,
-          .prefill_flop = 1 / 100e9,
+  // One core of an AMD EPYC with AVX-512 BF16. Only the ratios matter.
+  return {.absorbed_launch = 1.82e-3,
+          .absorb_flop = 1.3e-11,
+          .decode_flop = 6.1e-12,
+          .expanded_launch = 5.71e-4,
+          .gather_byte = 0,
+          .expand_flop = 6.72e-12,
+          .prefill_flop = 6.45e-12,
           .prefill_tile = 16};
 }
 
