@@ -5,8 +5,8 @@
 #include <numbers>
 #include <string>
 
+#include "core/json_fields.hpp"
 #include "latentia/model.hpp"
-#include "model/fields.hpp"
 
 namespace latentia {
 namespace {
@@ -38,6 +38,9 @@ void require_mla(const Fields& fields, const std::string& model_type) {
     throw Error(
         "DeepSeek-V4 is not supported: its attention uses windows, sinks and compressed keys");
   }
+  if (model_type.starts_with("dots3_note")) {
+    throw Error(model_type + " is not supported: most of its layers use windows, at other sizes");
+  }
   if (!fields.has("kv_lora_rank")) {
     throw Error("the config has no kv_lora_rank, so " +
                 (model_type.empty() ? "this model" : model_type) + " does not use MLA");
@@ -60,7 +63,8 @@ std::vector<LayerKind> mla_layers(const Fields& fields, int total) {
     const auto types = per_layer_texts(fields, "layer_types", total);
     for (int layer = 0; layer < total; ++layer) {
       const std::string& type = types[layer];
-      if (type == "full_attention" || type == "attention" || type == "deepseek_sparse_attention") {
+      if (type == "full_attention" || type == "attention" || type == "deepseek_sparse_attention" ||
+          type == "indexed_attention") {
         kinds[layer] = LayerKind::mla;
       } else if (type != "linear_attention" && type != "mamba" && type != "conv") {
         throw Error("layer_types holds \"" + type + "\", whose cache cannot be sized");
@@ -73,9 +77,19 @@ std::vector<LayerKind> mla_layers(const Fields& fields, int total) {
       if (number <= total) kinds[static_cast<int>(number) - 1] = LayerKind::mla;
     }
   } else {
-    kinds.assign(total, LayerKind::mla);
+    const int period = fields.has("layer_group_size") ? fields.integer("layer_group_size", 1) : 1;
+    for (int layer = period - 1; layer < total; layer += period) kinds[layer] = LayerKind::mla;
   }
   return kinds;
+}
+
+void require_own_caches(const Fields& fields) {
+  if (!fields.has("kv_source_layers")) return;
+  int layer = 0;
+  for (const double source : fields.numbers("kv_source_layers")) {
+    if (source != layer++)
+      throw Error("layers that share a cache (kv_source_layers) are not supported");
+  }
 }
 
 // Some sparse models let a layer reuse the choice of the one before it, and cache no keys for it.
@@ -104,6 +118,7 @@ void read_layers(const Fields& fields, const std::string& model_type, Model& mod
                            ? 2 * fields.integer("num_layers", 1)
                            : fields.integer("num_hidden_layers", 1);
   model.draft_layers = fields.integer_or("num_nextn_predict_layers", 0);
+  require_own_caches(fields);
   model.layer_kinds = mla_layers(fields, model.total_layers);
   model.layers = static_cast<int>(std::ranges::count(model.layer_kinds, LayerKind::mla));
   if (model.layers == 0) throw Error("none of the config's layers is an MLA layer");
@@ -240,9 +255,11 @@ void read_projections(const Fields& fields, const std::string& model_type, Model
   model.norm_epsilon =
       model_type == "glm5_next_text" ? fields.number_or("rms_norm_eps", 1e-5) : 1e-6;
 
+  const bool gated_family =
+      model_type == "hy_v4" || model_type == "axk2" || model_type == "bailing_hybrid";
   if (model.hidden_size == 0) {
     model.layer_refusal = "its config has no hidden_size";
-  } else if (fields.flag_or("mla_use_output_gate", model_type == "hy_v4" || model_type == "axk2")) {
+  } else if (fields.flag_or("mla_use_output_gate", gated_family)) {
     model.layer_refusal = "its attention has an output gate";
   } else if (model_type == "longcat_flash") {
     model.layer_refusal = "it rescales the query and the latent after their norms";

@@ -9,8 +9,8 @@
 #include <optional>
 #include <string_view>
 
-#include "latentia/error.hpp"
-#include "model/fields.hpp"
+#include "core/json_fields.hpp"
+#include "core/message.hpp"
 
 namespace latentia::detail {
 namespace {
@@ -106,8 +106,8 @@ struct CsvHeader {
       const std::string& cell = cells[index];
       if (cell.empty()) continue;
       if (index >= columns.size()) {
-        throw Error("the row has more cells than the header's " + std::to_string(columns.size()) +
-                    "; quote hash_ids, or write it in brackets");
+        fail("the row has more cells than the header's ", columns.size(),
+             "; quote hash_ids, or write it in brackets");
       }
       const std::string& column = columns[index];
       // 6.000 is six thousand in some spreadsheets and six in others.
@@ -151,9 +151,8 @@ TraceRequest to_request(const json& record, std::int64_t line, int block_size) {
   }
   const int blocks = (request.input_length - 1) / block_size + 1;
   if (std::ssize(ids) > blocks) {
-    throw Error("hash_ids has " + std::to_string(ids.size()) + " ids, but " +
-                std::to_string(request.input_length) + " tokens make " + std::to_string(blocks) +
-                " blocks of " + std::to_string(block_size) + "; is the block size right?");
+    fail("hash_ids has ", ids.size(), " ids, but ", request.input_length, " tokens make ", blocks,
+         " blocks of ", block_size, "; is the block size right?");
   }
   return request;
 }
@@ -162,7 +161,7 @@ TraceRequest to_request(const json& record, std::int64_t line, int block_size) {
 
 Trace read_trace(std::istream& input, int block_size, std::int64_t limit) {
   if (block_size < 1) {
-    throw Error("block_size is " + std::to_string(block_size) + "; it must be at least 1");
+    fail("block_size is ", block_size, "; it must be at least 1");
   }
   Trace trace{.block_size = block_size};
   std::optional<CsvHeader> header;
@@ -187,11 +186,11 @@ Trace read_trace(std::istream& input, int block_size, std::int64_t limit) {
       if (!record.is_null()) trace.requests.push_back(to_request(record, number, block_size));
     }
   } catch (const Error& error) {
-    throw Error("line " + std::to_string(number) + ": " + error.what());
+    fail("line ", number, ": ", error.what());
   }
   if (!header && first_title != 0) {
-    throw Error("line " + std::to_string(first_title) +
-                ": expected one JSON object a line, or a CSV header that names input_length");
+    fail("line ", first_title,
+         ": expected one JSON object a line, or a CSV header that names input_length");
   }
   if (trace.requests.empty()) throw Error("the trace holds no requests");
   std::ranges::stable_sort(trace.requests, {}, &TraceRequest::timestamp);

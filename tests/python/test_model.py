@@ -163,3 +163,15 @@ def test_agrees_with_transformers(family, prefix, rope):
     assert model.softmax_scale == pytest.approx(attention.scaling)
     assert model.norm_epsilon == attention.kv_a_layernorm.variance_epsilon
     assert model.heads * model.value_dim == attention.o_proj.in_features
+
+
+def test_newer_ways_to_name_the_layers():
+    assert read(layer_types=["indexed_attention"] * 8, index_head_dim=128).indexer_layers == 8
+    hybrid = read(model_type="bailing_hybrid", layer_group_size=3)
+    assert [layer for layer, kind in enumerate(hybrid.layer_kinds) if kind == "mla"] == [2, 5]
+    assert "output gate" in hybrid.layer_refusal
+    assert read(kv_source_layers=list(range(8))).layers == 8
+    with pytest.raises(lt.Error, match="share a cache"):
+        read(kv_source_layers=[0, 0, 2, 2, 4, 4, 6, 6])
+    with pytest.raises(lt.Error, match="windows"):
+        read(model_type="dots3_note_text")
