@@ -7,6 +7,8 @@
 namespace latentia {
 namespace {
 
+using detail::require_range;
+
 // Together these keep a step's rows (tokens * heads) and a padded length within 32 bits.
 constexpr int kMaxHeads = 256;
 constexpr int kMaxTokens = 1 << 22;
@@ -17,12 +19,6 @@ constexpr int kMaxWidth = 1 << 14;
 constexpr int kMaxForcedSplits = 1 << 16;
 
 constexpr int kValuesPerBlockScale = 128;
-
-void require_range(const char* field, int value, int lowest, int highest) {
-  if (value < lowest || value > highest) {
-    detail::fail(field, " is ", value, "; it must be from ", lowest, " to ", highest);
-  }
-}
 
 }  // namespace
 

@@ -1,6 +1,7 @@
 // Error messages, built only once something is wrong.
 #pragma once
 
+#include <cstdint>
 #include <sstream>
 #include <string>
 
@@ -18,6 +19,12 @@ std::string message(const Parts&... parts) {
 template <class... Parts>
 [[noreturn, gnu::cold, gnu::noinline]] void fail(const Parts&... parts) {
   throw Error(message(parts...));
+}
+
+inline void require_range(const char* name, std::int64_t value, std::int64_t least,
+                          std::int64_t most) {
+  if (value < least || value > most)
+    fail(name, " is ", value, "; it must be from ", least, " to ", most);
 }
 
 // Adds an item to a list separated by commas.

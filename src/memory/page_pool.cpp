@@ -3,14 +3,16 @@
 #include <algorithm>
 #include <string>
 
+#include "core/message.hpp"
+
 namespace latentia {
 
 PagePool::PagePool(int pages) : capacity_(pages) {
-  if (pages < 0) throw Error("pages is " + std::to_string(pages) + "; it must be at least 0");
+  if (pages < 0) detail::fail("pages is ", pages, "; it must be at least 0");
 }
 
 PagePool::Allocation PagePool::allocate(int count, std::span<const Key> prefix) {
-  if (count < 0) throw Error("count is " + std::to_string(count) + "; it must be at least 0");
+  if (count < 0) detail::fail("count is ", count, "; it must be at least 0");
 
   Allocation result;
   int needed = count;  // An idle page that is shared leaves the available ones as a new one does.
@@ -57,7 +59,7 @@ void PagePool::release(std::span<const std::int32_t> pages) {
   while (dropped < pages.size() && held(pages[dropped])) --pages_[pages[dropped++]].holders;
   for (const std::int32_t page : pages.first(dropped)) ++pages_[page].holders;
   if (dropped < pages.size()) {
-    throw Error("page " + std::to_string(pages[dropped]) + " is released more often than held");
+    detail::fail("page ", pages[dropped], " is released more often than held");
   }
 
   for (auto page = pages.rbegin(); page != pages.rend(); ++page) {
@@ -76,7 +78,7 @@ bool PagePool::held(std::int32_t page) const {
 }
 
 void PagePool::require_held(std::int32_t page) const {
-  if (!held(page)) throw Error("page " + std::to_string(page) + " is not allocated");
+  if (!held(page)) detail::fail("page ", page, " is not allocated");
 }
 
 std::int32_t PagePool::take_page() {

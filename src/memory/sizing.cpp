@@ -5,10 +5,13 @@
 #include <limits>
 #include <numeric>
 
-#include "latentia/error.hpp"
+#include "core/message.hpp"
 
 namespace latentia {
 namespace {
+
+using detail::fail;
+using detail::require_range;
 
 // Bytes above this would not be exact in a double. No device comes near it.
 constexpr std::int64_t kLargestBytes = std::int64_t{1} << 50;
@@ -16,12 +19,6 @@ constexpr int kLargestCount = 1 << 16;
 
 std::int64_t divide_up(std::int64_t value, std::int64_t divisor) {
   return (value + divisor - 1) / divisor;
-}
-
-void require_range(const char* name, std::int64_t value, std::int64_t least, std::int64_t most) {
-  if (value >= least && value <= most) return;
-  throw Error(std::string(name) + " is " + std::to_string(value) + "; it must be from " +
-              std::to_string(least) + " to " + std::to_string(most));
 }
 
 // Beside a quantised cache the indexer's keys are e4m3 too, with a float32 scale for each 128.
@@ -62,12 +59,12 @@ std::vector<PoolSize> fullest_stage(const Model& model, const Config& config,
 void require_ratios(const std::vector<double>& ratios, const std::vector<PoolSize>& pools) {
   if (ratios.empty()) return;
   if (ratios.size() != pools.size()) {
-    throw Error("pool_ratios has " + std::to_string(ratios.size()) + " values, but the model has " +
-                (pools.size() == 1 ? "one pool (latent)" : "two pools (latent, indexer)"));
+    fail("pool_ratios has ", ratios.size(), " values, but the model has ",
+         (pools.size() == 1 ? "one pool (latent)" : "two pools (latent, indexer)"));
   }
   for (const double ratio : ratios) {
     if (!std::isnormal(ratio) || ratio < 0) {
-      throw Error("pool_ratios holds " + std::to_string(ratio) + "; each must be positive");
+      fail("pool_ratios holds ", ratio, "; each must be positive");
     }
   }
 }
@@ -102,8 +99,7 @@ std::int64_t least_bytes_for(std::int64_t pages, std::vector<PoolSize> pools,
   std::int64_t too_few = 0;
   std::int64_t enough = kLargestBytes;
   if (fill(pools, enough, page_size, ratios) < pages) {
-    throw Error("no budget gives every pool " + std::to_string(pages) +
-                " pages; check pool_ratios and average_length");
+    fail("no budget gives every pool ", pages, " pages; check pool_ratios and average_length");
   }
   while (enough - too_few > 1) {
     const std::int64_t middle = std::midpoint(too_few, enough);
@@ -144,11 +140,9 @@ CacheSize size_cache(const Model& model, const Config& config, std::int64_t budg
   if (size.pages < least_pages) {
     const std::int64_t cache =
         least_bytes_for(least_pages, size.pools, config.page_size, options.pool_ratios);
-    throw Error("a budget of " + std::to_string(budget_bytes) +
-                " bytes is too small: the minimum is " + std::to_string(reserved + cache) + " (" +
-                std::to_string(reserved) + " for workspace and activations, " +
-                std::to_string(cache) + " to cache " +
-                (options.average_length > 0 ? "one request" : "one page") + ")");
+    fail("a budget of ", budget_bytes, " bytes is too small: the minimum is ", reserved + cache,
+         " (", reserved, " for workspace and activations, ", cache, " to cache ",
+         (options.average_length > 0 ? "one request" : "one page"), ")");
   }
 
   size.unused_bytes = budget_bytes - reserved;

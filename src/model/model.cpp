@@ -6,7 +6,7 @@
 #include <filesystem>
 #include <fstream>
 
-#include "latentia/error.hpp"
+#include "core/message.hpp"
 
 namespace latentia {
 namespace {
@@ -116,8 +116,8 @@ std::int64_t Model::cache_bytes_per_token(CacheFormat format) const {
 
 Config Model::config(int tensor_parallel) const {
   if (tensor_parallel < 1 || heads % tensor_parallel != 0) {
-    throw Error("tensor_parallel is " + std::to_string(tensor_parallel) +
-                "; it must divide the model's " + std::to_string(heads) + " heads");
+    detail::fail("tensor_parallel is ", tensor_parallel, "; it must divide the model's ", heads,
+                 " heads");
   }
   Config result;
   result.heads = heads / tensor_parallel;

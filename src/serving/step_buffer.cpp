@@ -1,10 +1,9 @@
 #include "serving/step_buffer.hpp"
 
 #include <algorithm>
-#include <string>
 #include <utility>
 
-#include "latentia/error.hpp"
+#include "core/message.hpp"
 
 namespace latentia::detail {
 namespace {
@@ -38,29 +37,24 @@ std::span<std::int32_t> StepWriter::add(std::span<const std::int32_t> pages, int
   const Config& config = layout_->config;
   const std::int64_t row = std::ssize(shape_.q_lens);
   const std::int64_t length = std::int64_t{cached} + count;
-  const auto refuse = [&](const std::string& problem) {
-    throw Error("request " + std::to_string(row) + " " + problem);
-  };
+  const auto refuse = [row](const auto&... problem) { fail("request ", row, " ", problem...); };
   if (cached < 0 || count < 0) refuse("has a negative length");
-  if (row >= config.max_batch) refuse("passes max_batch, " + std::to_string(config.max_batch));
+  if (row >= config.max_batch) refuse("passes max_batch, ", config.max_batch);
   if (count > config.max_tokens - shape_.tokens) {
-    refuse("takes the step past max_tokens, " + std::to_string(config.max_tokens));
+    refuse("takes the step past max_tokens, ", config.max_tokens);
   }
   if (length > config.max_context) {
-    refuse("has " + std::to_string(length) + " tokens; max_context is " +
-           std::to_string(config.max_context));
+    refuse("has ", length, " tokens; max_context is ", config.max_context);
   }
-  if (length > std::ssize(pages) * config.page_size) {
-    refuse("has " + std::to_string(length) + " tokens but pages for " +
-           std::to_string(pages.size() * config.page_size));
+  if (const std::int64_t room = std::ssize(pages) * config.page_size; length > room) {
+    refuse("has ", length, " tokens but pages for ", room);
   }
 
   if (shape_.new_table) {
     const auto listed = pages.first(std::min(std::ssize(pages), layout_->table_width));
     for (const std::int32_t page : listed) {
       if (page < 0 || page >= pool_pages_) {
-        refuse("lists page " + std::to_string(page) + " of a cache of " +
-               std::to_string(pool_pages_));
+        refuse("lists page ", page, " of a cache of ", pool_pages_);
       }
     }
     std::ranges::copy(listed, buffer_.begin() + layout_->block_table + row * layout_->table_width);

@@ -3,10 +3,12 @@
 import argparse
 import json
 from collections.abc import Mapping
+from pathlib import Path
 
 import torch
 from rich.console import Console
 
+from latentia._core import Error
 from latentia._device import resolve_device
 from latentia._model import Model
 
@@ -66,6 +68,12 @@ def add_model_arguments(parser: argparse.ArgumentParser, default: str = "deepsee
     add_tensor_parallel_argument(parser)
 
 
+def add_dtype_argument(parser: argparse.ArgumentParser, default: str = "the model's") -> None:
+    parser.add_argument(
+        "--dtype", choices=("bfloat16", "float16", "float32"), help=f"(default: {default})"
+    )
+
+
 def add_cache_format_argument(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--cache-format",
@@ -81,6 +89,12 @@ def add_device_argument(parser: argparse.ArgumentParser) -> None:
 
 def pick_device(name: str | None) -> torch.device:
     return resolve_device(name or ("cuda" if torch.cuda.is_available() else "cpu"))
+
+
+def require_writable(path: Path) -> None:
+    """Refuses before a long run what would fail after it."""
+    if path.is_dir() or not path.parent.is_dir():
+        raise Error(f"cannot write {path}: it must be a file in a folder that exists")
 
 
 def format_bytes(count: float) -> str:

@@ -12,9 +12,7 @@ from latentia._model import Model
 
 def add_layer_arguments(parser: argparse.ArgumentParser) -> None:
     _common.add_model_arguments(parser)
-    parser.add_argument(
-        "--dtype", choices=("bfloat16", "float16", "float32"), help="(default: the model's)"
-    )
+    _common.add_dtype_argument(parser)
     _common.add_cache_format_argument(parser)
     _common.add_device_argument(parser)
 

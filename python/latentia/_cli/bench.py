@@ -20,6 +20,7 @@ from latentia._cli._common import (
     pick_device,
     positive_int,
     print_json,
+    require_writable,
     stderr,
     stdout,
 )
@@ -144,8 +145,8 @@ def _measure(arguments: argparse.Namespace, earlier: Run | None) -> Run:
 
 def run(arguments: argparse.Namespace) -> int:
     for path in (arguments.output, arguments.plot):
-        if path is not None and (path.is_dir() or not path.parent.is_dir()):
-            raise lt.Error(f"cannot write {path}: it must be a file in a folder that exists")
+        if path is not None:
+            require_writable(path)
     if arguments.plot:
         plot.check_target(arguments.plot)
     earlier = results.load(arguments.compare) if arguments.compare else None

@@ -10,7 +10,7 @@ from rich.table import Table
 
 from latentia import _core
 from latentia._attention import Attention
-from latentia._cli import _common, _kernels
+from latentia._cli import CHECK_FAILED, _common, _kernels
 
 REPORT_VERSION = 1
 
@@ -32,7 +32,7 @@ def run(arguments: argparse.Namespace) -> int:
         checks = attention.self_check()
     except _core.Error as none_left:
         _common.stderr().print(f"latentia: {none_left}")
-        return 1
+        return CHECK_FAILED
     seconds = time.perf_counter() - start
     chip = _core.chip_name(device)
     failures = sum(bool(check.failure) for check in checks)
@@ -54,4 +54,4 @@ def run(arguments: argparse.Namespace) -> int:
         if attention.prefill_kernel is None:
             console.print("No prefill kernel serves this model; `latentia explain` says why.")
         console.print(f"{len(checks) - failures} right, {failures} barred, in {seconds:.2f} s")
-    return 1 if failures else 0
+    return CHECK_FAILED if failures else 0

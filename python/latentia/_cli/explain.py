@@ -7,7 +7,7 @@ from rich import box
 from rich.table import Table
 
 from latentia import _core
-from latentia._cli import _common, _kernels
+from latentia._cli import CHECK_FAILED, _common, _kernels
 from latentia._dispatch import explain
 
 REPORT_VERSION = 1
@@ -57,4 +57,4 @@ def run(arguments: argparse.Namespace) -> int:
         console.print(f"Requests: {arguments.requests}; max_q_len: {arguments.max_q_len}")
         console.print(table)
     served = {kernel.operation for kernel in kernels if kernel.verdict == "chosen"}
-    return 0 if served == {"decode", "prefill"} else 1
+    return 0 if served == {"decode", "prefill"} else CHECK_FAILED

@@ -51,11 +51,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--requests", type=positive_int, metavar="N", help="serve the first N")
     parser.add_argument("--json", action="store_true", help="print JSON in place of the tables")
     _common.add_device_argument(parser)
-    parser.add_argument(
-        "--dtype",
-        choices=("bfloat16", "float16", "float32"),
-        help="(default: the model's on a GPU, float32 on the CPU)",
-    )
+    _common.add_dtype_argument(parser, "the model's on a GPU, float32 on the CPU")
     _common.add_cache_format_argument(parser)
     parser.add_argument(
         "--form",

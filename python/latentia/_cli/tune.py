@@ -39,8 +39,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(arguments: argparse.Namespace) -> int:
     output: Path = arguments.output
-    if output.is_dir() or not output.parent.is_dir():
-        raise Error(f"cannot write {output}: it must be a file in a folder that exists")
+    _common.require_writable(output)
     for name, limit in _LIMITS.items():
         if (most := max(getattr(arguments, name) or [0])) > limit:
             raise Error(f"--{name.replace('_', '-')} has {most}; the limit is {limit}")
