@@ -113,14 +113,27 @@ def test_keeps_the_weights_and_their_names():
     assert {name: weight.data_ptr() for name, weight in after.items()} == before
 
 
-def test_refuses_other_models_and_leaves_them_whole():
+def test_refuses_other_models():
     with pytest.raises(lt.Error, match="model_type is 'llama'"):
         patch(build("llama"))
     with pytest.raises(lt.Error, match="already patched"):
         patch(both()[1])
+
+
+@pytest.mark.parametrize(
+    ("change", "cause"),
+    [
+        (lambda own: own.add_module("gate", torch.nn.Linear(2, 2)), r"gate\.weight"),
+        (lambda own: own.o_proj.to(torch.float8_e4m3fn), "quantised"),
+        (lambda own: own.to("meta"), "use one device"),
+        (lambda own: setattr(own, "__class__", type("Own", (type(own),), {})), "remote_code"),
+    ],
+    ids=["extra weight", "quantised", "two devices", "remote code"],
+)
+def test_refuses_other_attention_and_leaves_the_model_whole(change, cause):
     model = build()
-    model.model.layers[1].self_attn.gate = torch.nn.Linear(2, 2)
-    with pytest.raises(lt.Error, match=r"gate\.weight"):
+    change(model.model.layers[1].self_attn)
+    with pytest.raises(lt.Error, match=cause):
         patch(model, max_tokens=64)
     assert not any(isinstance(module, lt.Layer) for module in model.modules())
 

@@ -58,6 +58,29 @@ def test_refuses_other_cache_types(folder):
         in_new_process(start_with_e5m2_cache, folder)
 
 
+def reasons_to_refuse(features):
+    from vllm.platforms.interface import DeviceCapability
+    from vllm.v1.attention.selector import AttentionSelectorConfig
+
+    from latentia.integrations.vllm._decode import LatentiaBackend
+
+    plain = AttentionSelectorConfig(576, torch.bfloat16, "auto", 48, use_mla=True)._asdict()
+    plain["device_capability"] = DeviceCapability(8, 0)
+    changes = [{}, *({feature: True} for feature in features)]
+    return [len(LatentiaBackend.validate_configuration(**plain | each)) for each in changes]
+
+
+def test_declares_what_it_lacks():
+    features = [
+        "use_sparse",
+        "use_pcp",
+        "use_batch_invariant",
+        "use_non_causal",
+        "has_sliding_window",
+    ]
+    assert in_new_process(reasons_to_refuse, features) == [0] + [1] * len(features)
+
+
 def prefill_whole_keys(folder, q, k, v, indptr):
     from vllm.engine.arg_utils import EngineArgs
     from vllm.model_executor.layers.attention.mla_attention import MLACommonPrefillMetadata
