@@ -80,10 +80,8 @@ class DeviceOps {
   virtual void append(const AppendArgs& args, FaultWord* fault, Stream stream) const = 0;
   virtual void fused_append(const FusedAppendArgs& args, FaultWord* fault, Stream stream) const = 0;
   virtual void gather(const GatherArgs& args, FaultWord* fault, Stream stream) const = 0;
-  virtual void keep_accepted(const KeepAcceptedArgs& /*args*/, FaultWord* /*fault*/,
-                             Stream /*stream*/) const {
-    throw Error("this device cannot move cache rows");
-  }
+  virtual void keep_accepted(const KeepAcceptedArgs& args, FaultWord* fault,
+                             Stream stream) const = 0;
   virtual void merge(const MergeArgs& args, Stream stream) const = 0;
 };
 

@@ -83,9 +83,7 @@ class DecodeKernel {
   virtual void plan(const Batch& batch, Stream stream) = 0;
   // `batch` is the one that was last planned.
   virtual void decode(const Batch& batch, const DecodeArgs& args, Stream stream) = 0;
-  virtual void sparse(const SparseArgs& /*args*/, Stream /*stream*/) {
-    throw Error("this kernel has no sparse attention");
-  }
+  virtual void sparse(const SparseArgs& args, Stream stream) = 0;
 };
 
 class PrefillKernel {

@@ -54,16 +54,16 @@ class Attention::State {
         device(dispatcher.device().device),
         ops(dispatcher.ops()),
         arguments(this->device, config.dtype),
-        layout_(registry, config, dispatcher.device()) {
+        layout(registry, config, dispatcher.device()) {
     dispatcher.require_runnable();
     const CurrentDevice current(ops, this->device);
     if (workspace) {
       const TensorView given =
-          arguments.bytes("workspace", *workspace, static_cast<std::int64_t>(layout_.bytes()));
-      memory_ = given.data;
+          arguments.bytes("workspace", *workspace, static_cast<std::int64_t>(layout.bytes()));
+      memory = given.data;
     } else {
-      owned_memory_ = allocate(ops, layout_.bytes());
-      memory_ = owned_memory_.get();
+      owned_memory = allocate(ops, layout.bytes());
+      memory = owned_memory.get();
     }
     ops.load();
     build_kernels();
@@ -76,8 +76,8 @@ class Attention::State {
     decode_kernels.clear();
     prefill_kernel.reset();
     dispatcher.require_runnable();
-    ops.zero(memory_, layout_.bytes());
-    const Regions regions = layout_.divide(memory_);
+    ops.zero(memory, layout.bytes());
+    const Regions regions = layout.divide(memory);
     fault = regions.fault;
     decode_kernels.resize(registry.decode.size());
     for (const std::size_t index : dispatcher.reachable(Operation::decode)) {
@@ -164,12 +164,9 @@ class Attention::State {
   const DeviceOps& ops;
   const Arguments arguments;
 
- private:
-  WorkspaceLayout layout_;
-  std::shared_ptr<void> owned_memory_;  // Declared before the kernels, so that it outlives them.
-  void* memory_ = nullptr;
-
- public:
+  const WorkspaceLayout layout;
+  std::shared_ptr<void> owned_memory;  // Declared before the kernels, so that it outlives them.
+  void* memory = nullptr;
   FaultWord* fault = nullptr;
   std::vector<std::unique_ptr<DecodeKernel>> decode_kernels;  // By place in the registry.
   std::unique_ptr<PrefillKernel> prefill_kernel;

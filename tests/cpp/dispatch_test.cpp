@@ -53,6 +53,7 @@ class Damaged final : public DecodeKernel, public PrefillKernel {
     decode_->decode(batch, args, stream);
     kDamage(args.out, args.lse);
   }
+  void sparse(const SparseArgs& args, Stream stream) override { decode_->sparse(args, stream); }
   void prefill(const PrefillArgs& args, Stream stream) override {
     prefill_->prefill(args, stream);
     kDamage(args.out, args.lse);
