@@ -45,6 +45,7 @@ struct HeadShape {
   bool value_is_content = false;  // The absorbed form.
   float scale = 0;                // The softmax scale times log2(e).
   CacheFormat key_format = CacheFormat::native;
+  bool in_pairs = false;  // Whether a cell holds two values.
 
   [[nodiscard]] constexpr int key_dim() const { return content_dim + rope_dim; }
   [[nodiscard]] constexpr std::ptrdiff_t key_stride() const { return padded_stride(key_dim()); }

@@ -99,14 +99,15 @@ class DenseKeys final : public KeySource {
   FaultWord* fault_;
 };
 
-HeadShape head_shape(const Config& config, bool absorbed) {
+HeadShape head_shape(const Variant& variant, const Config& config, bool absorbed) {
   return {.dtype = config.dtype,
           .content_dim = absorbed ? config.latent_dim : config.nope_dim,
           .rope_dim = config.rope_dim,
           .value_dim = absorbed ? config.latent_dim : config.value_dim,
           .value_is_content = absorbed,
           .scale = static_cast<float>(config.softmax_scale * std::numbers::log2e),
-          .key_format = absorbed ? config.cache_format : CacheFormat::native};
+          .key_format = absorbed ? config.cache_format : CacheFormat::native,
+          .in_pairs = variant.bfloat16_only};
 }
 
 class Decode final : public DecodeKernel {
@@ -114,8 +115,9 @@ class Decode final : public DecodeKernel {
   using Interface = DecodeKernel;
   static constexpr bool kAbsorbed = true;
 
-  Decode(const InstructionSet& instructions, const KernelContext& context)
-      : context_(context), scheduler_(instructions, head_shape(context.config, true), context) {}
+  Decode(const Variant& variant, const KernelContext& context)
+      : context_(context),
+        scheduler_(*variant.instructions, head_shape(variant, context.config, true), context) {}
 
   // Cutting up the work costs too little to be worth keeping.
   void plan(const Batch& /*batch*/, Stream /*stream*/) override {}
@@ -151,9 +153,9 @@ class Prefill final : public PrefillKernel {
   using Interface = PrefillKernel;
   static constexpr bool kAbsorbed = false;
 
-  Prefill(const InstructionSet& instructions, const KernelContext& context)
+  Prefill(const Variant& variant, const KernelContext& context)
       : fault_(context.fault),
-        scheduler_(instructions, head_shape(context.config, false), context) {}
+        scheduler_(*variant.instructions, head_shape(variant, context.config, false), context) {}
 
   void prefill(const PrefillArgs& args, Stream /*stream*/) override {
     TensorView q_rope = args.q;
@@ -194,10 +196,11 @@ KernelEntry<typename Kernel::Interface> entry() {
           },
       .scratch_bytes =
           [](const Config& config, const DeviceInfo& device) {
-            return Scheduler::scratch_bytes(head_shape(config, Kernel::kAbsorbed), device);
+            return Scheduler::scratch_bytes(
+                head_shape(variants()[kIndex], config, Kernel::kAbsorbed), device);
           },
       .create = [](const KernelContext& context) -> std::unique_ptr<typename Kernel::Interface> {
-        return std::make_unique<Kernel>(*variants()[kIndex].instructions, context);
+        return std::make_unique<Kernel>(variants()[kIndex], context);
       }};
 }
 

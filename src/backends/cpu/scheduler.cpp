@@ -21,7 +21,8 @@ constexpr float kMinusInfinity = -std::numeric_limits<float>::infinity();
 
 // Queries, outputs and a block of keys should fit a core's second cache together.
 int tile_rows(const HeadShape& shape) {
-  return shape.key_dim() + shape.value_dim > 512 ? kMaxTileRows / 2 : kMaxTileRows;
+  const bool is_wide = shape.key_dim() + shape.value_dim > 512;
+  return is_wide && !shape.in_pairs ? kMaxTileRows / 2 : kMaxTileRows;
 }
 
 std::ptrdiff_t partial_floats(const HeadShape& shape, int rows) {
