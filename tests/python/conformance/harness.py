@@ -36,6 +36,12 @@ class Target:
             return None
         return "; ".join(r.reason for r in reports if self.name in (r.name, r.backend, "auto"))
 
+    def is_first_choice(self, config):
+        """Whether its own back end would choose it for one token."""
+        backend = next(r.backend for r in lt.explain(config, self.device) if r.name == self.name)
+        reports = lt.explain(config, self.device, backend=backend)
+        return any(r.name == self.name and r.verdict == "chosen" for r in reports)
+
     def attention(self, **fields):
         """Skips if the kernel refuses the config. The workspace is poisoned and unaligned."""
         config = make_config(**fields)

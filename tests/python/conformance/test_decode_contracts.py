@@ -197,12 +197,14 @@ def test_many_empty_splits_finish_even_on_a_busy_gpu(decoder):
     kv_lens = [0, 1, 64, decoder.size(8192, 200)] * (requests // 4)
     case = DecodeCase(decoder.attention(**limits), [1] * requests, kv_lens)
     exact = case.exact()
-    for splits, replays in [(0, 1), (1, 250), (2, 250), (16, 250), (64, 250)]:
+    # The larger tiles run the same barrier protocols, at many times the cost.
+    replays = 250 if decoder.is_first_choice(case.config) else 25
+    for splits in (0, 1, 2, 16, 64):
         case.attention = decoder.attention(force_splits=splits, **limits)
         first = case.run()
         case.assert_right(exact)
         replay = captured(case.launch, case.device)
-        for _ in range(decoder.size(replays, 1)):
+        for _ in range(decoder.size(replays if splits else 1, 1)):
             replay()
         assert_same_bits((case.out, case.lse), first)
 
@@ -212,6 +214,17 @@ def test_many_empty_splits_finish_even_on_a_busy_gpu(decoder):
                 case.launch()
         assert_same_bits((case.out, case.lse), first)
         case.attention.check()
+
+
+@pytest.mark.memcheck
+def test_rows_between_good_requests_are_written(decoder):
+    case = DecodeCase(decoder.attention(), [2, 1, 1, 2], [70, 9, 9, 130])
+    exact = case.exact()
+    case.q_indptr[2] = -1
+    case.run()
+    assert_reported_once(case, 1)
+    case.q_indptr[2] = 3
+    case.assert_right(exact, unspecified=[2, 3])
 
 
 def faulty_case(decoder):

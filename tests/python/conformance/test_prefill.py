@@ -243,6 +243,17 @@ def test_a_bad_indptr(prefiller, name, values, culprit, unspecified):
     case.verify()
 
 
+@pytest.mark.memcheck
+def test_rows_between_good_requests_are_written(prefiller):
+    case = PrefillCase(prefiller.attention(heads=4), [2, 1, 1, 2], [70, 9, 9, 130])
+    case.q_indptr[2] = -1
+    case.run()
+    with pytest.raises(lt.Error, match=r"request 1\b"):
+        case.attention.check()
+    case.q_indptr[2] = 3
+    case.assert_right(unspecified=[2, 3])
+
+
 @settings(max_examples=25, phases=[Phase.generate])
 @given(data=st.data())
 def test_random_batches(prefiller, data):

@@ -30,7 +30,8 @@ def test_any_top_k(decoder, cache_format):
     [
         (1, 1, 512, 64, torch.bfloat16, "native"),
         (20, 48, 256, 32, torch.float16, "native"),
-        (40, 7, 512, 0, torch.bfloat16, "fp8"),
+        (8, 5, 512, 0, torch.bfloat16, "native"),
+        (40, 7, 512, 64, torch.float16, "fp8"),
         (64, 16, 256, 64, torch.bfloat16, "fp8_block"),
         (128, 64, 512, 64, torch.bfloat16, "fp8_block"),
         (255, 64, 512, 64, torch.bfloat16, "native"),
