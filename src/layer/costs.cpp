@@ -5,15 +5,15 @@
 namespace latentia {
 
 FormCosts measured_form_costs(DeviceType device) {
-  // Nominal rates, until benchmarks/form_costs.py has been run.
   if (device == DeviceType::cuda) {
-    return {.absorbed_launch = 15e-6,
-            .absorb_flop = 1 / 300e12,
-            .decode_flop = 1 / 600e12,
-            .expanded_launch = 20e-6,
-            .gather_byte = 1 / 1.2e12,
-            .expand_flop = 1 / 600e12,
-            .prefill_flop = 1 / 600e12,
+    // An H100 80GB HBM3.
+    return {.absorbed_launch = 1.58e-5,
+            .absorb_flop = 5.79e-15,
+            .decode_flop = 1.33e-15,
+            .expanded_launch = 1.82e-5,
+            .gather_byte = 1.44e-12,
+            .expand_flop = 1.69e-15,
+            .prefill_flop = 1.21e-15,
             .prefill_tile = 128};
   }
   // One core of an AMD EPYC with AVX-512 BF16. Only the ratios matter.
