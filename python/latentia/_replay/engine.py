@@ -1,4 +1,5 @@
 import dataclasses
+import gc
 import math
 import time
 from collections.abc import Callable
@@ -83,7 +84,11 @@ class Replay:
             hidden = embedding.index_select(0, inputs.token_ids)
             return layer.forward(hidden, inputs.caches[0], scale)
 
-        self._weight_bytes = embedding.nbytes + sum(weight.nbytes for weight in layer.parameters())
+        workspace = len(self.runtime.attention.workspace) + len(self.runtime.step.workspace)
+        if device.type == "cuda":
+            gc.collect()
+            self._outside_bytes = self.runtime._held_bytes() - workspace
+            self._outside_tensors = torch.cuda.memory_allocated(device) - workspace
         self.runtime.start(forward, dataclasses.replace(budget, layers=1), timed=True)
         self._executor = self.runtime._state.executor
         self._scheduler = _core.Scheduler(
@@ -184,15 +189,15 @@ class Replay:
         }
 
     def _memory(self) -> dict[str, int]:
-        """Weights are outside the budget, so they are taken off what PyTorch measured."""
+        """What the process held before the start, weights included, is outside the budget."""
         size, device = self.runtime.size, self._device
         return {
             "workspace_bytes": size.workspace_bytes,
             "activation_bytes": size.activation_bytes,
             "cache_bytes": size.pools[0].bytes,
             "estimated_peak_bytes": size.budget_bytes - size.unused_bytes,
-            "measured_peak_bytes": torch.cuda.max_memory_reserved(device) - self._weight_bytes,
-            "peak_tensor_bytes": torch.cuda.max_memory_allocated(device) - self._weight_bytes,
+            "measured_peak_bytes": torch.cuda.max_memory_reserved(device) - self._outside_bytes,
+            "peak_tensor_bytes": torch.cuda.max_memory_allocated(device) - self._outside_tensors,
             "allocations_after_lock": self.runtime.allocations_after_lock,
         }
 
