@@ -43,7 +43,7 @@ struct KernelReport {
   Operation operation = Operation::decode;
   Verdict verdict = Verdict::unsupported;
   std::string reason;
-  std::optional<double> slowdown;  ///< Its time over the chosen kernel's, where both were measured.
+  std::optional<double> slowdown;  ///< The most it was measured to take over the chosen kernel.
 };
 
 /// One kernel's result in the self-check.

@@ -22,7 +22,7 @@ class KernelReport:
     """'chosen', 'slower', 'excluded' (another was forced) or 'unsupported'."""
     reason: str
     slowdown: float | None
-    """Its time over the chosen kernel's, where both were measured."""
+    """Its time over the chosen kernel's, at the worst length where both were measured."""
 
 
 @dataclass(frozen=True)

@@ -2,7 +2,6 @@
 
 import dataclasses
 import json
-import statistics
 import warnings
 from collections.abc import Sequence
 from typing import Any
@@ -12,11 +11,14 @@ from latentia._bench.cases import Case
 from latentia._bench.workloads import Mismatch, RandomPool, make_workload
 from latentia._config import Config
 
-# The host chooses a kernel without knowing the lengths, so a shape is timed on short and on long
-# contexts, and its time is their geometric mean.
-_MEAN_CONTEXTS = {"cuda": (1024, 8192), "cpu": (1024,)}
+# The host chooses a kernel without knowing the lengths, so a shape is timed at several.
+_MEAN_CONTEXTS = {"cuda": (1024, 4096, 32768), "cpu": (1024,)}
+_MOST_KEYS = 2**19  # More would take longer, and rank the kernels no differently.
 _PROMPTS = {"cuda": (1024, 4096), "cpu": (512,)}
 _MOST_HEADS = 128
+
+Times = dict[str, list[float]]
+"""Each kernel's microseconds at each length."""
 
 
 @dataclasses.dataclass(frozen=True)
@@ -36,7 +38,7 @@ class Tuner:
         self.failed: set[str] = set()
         """Kernels whose output was wrong. They are not timed again."""
 
-    def time_decode(self, shape: Shape) -> dict[str, float]:
+    def time_decode(self, shape: Shape) -> Times:
         config = self._config
         heads = max(count for count in range(1, _MOST_HEADS + 1) if shape.rows % count == 0)
         case = Case(
@@ -46,7 +48,8 @@ class Tuner:
             lengths="ramp",
             page=shape.page_size,
         )
-        contexts = _MEAN_CONTEXTS[self._pool.device.type]
+        shortest, *longer = _MEAN_CONTEXTS[self._pool.device.type]
+        contexts = [shortest, *(keys for keys in longer if keys * shape.requests <= _MOST_KEYS)]
         return self._record(
             [dataclasses.replace(case, kv_len=context) for context in contexts],
             key_dim=config.latent_dim + config.rope_dim,
@@ -55,7 +58,7 @@ class Tuner:
             **dataclasses.asdict(shape),
         )
 
-    def time_prefill(self) -> dict[str, float]:
+    def time_prefill(self) -> Times:
         config = self._config
         case = Case(operation="prefill", heads=config.heads)
         prompts = _PROMPTS[self._pool.device.type]
@@ -72,15 +75,18 @@ class Tuner:
         version = _core.TUNING_TABLE_VERSION
         return f'{{"version": {version}, "chip": {chip}, "measurements": [\n{rows}\n]}}\n'
 
-    def _record(self, cases: Sequence[Case], **fields: object) -> dict[str, float]:
+    def _record(self, cases: Sequence[Case], **fields: object) -> Times:
         rounds = [self._time_kernels(case) for case in cases]
-        times = {
-            kernel: round(statistics.geometric_mean(times[kernel] for times in rounds), 2)
-            for kernel in rounds[-1]
-        }
+        times = {kernel: [round(one[kernel], 2) for one in rounds] for kernel in rounds[-1]}
         if times:
-            operation = cases[0].operation
-            self.measurements.append({"operation": operation, **fields, "microseconds": times})
+            self.measurements.append(
+                {
+                    "operation": cases[0].operation,
+                    **fields,
+                    "lengths": [case.kv_len for case in cases],
+                    "microseconds": times,
+                }
+            )
         return times
 
     def _time_kernels(self, case: Case) -> dict[str, float]:

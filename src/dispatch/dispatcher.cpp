@@ -23,13 +23,6 @@ std::string environment(const char* name) {
   return value == nullptr ? "" : value;
 }
 
-std::optional<double> time_of(const Measurement* measurement, std::string_view kernel) {
-  if (measurement == nullptr) return std::nullopt;
-  const auto found = measurement->microseconds.find(kernel);
-  if (found == measurement->microseconds.end()) return std::nullopt;
-  return found->second;
-}
-
 }  // namespace
 
 Dispatcher::Dispatcher(const Registry& registry, const Config& config, Device device,
@@ -161,17 +154,26 @@ std::optional<std::size_t> Dispatcher::by_rule(Operation operation, std::int64_t
 std::optional<std::size_t> Dispatcher::choose(Operation operation, const BatchShape& shape) const {
   const std::vector<Candidate>& candidates = pool(operation).candidates;
   std::optional<std::size_t> best = by_rule(operation, rows(shape));
-  if (!best) return best;
   const Measurement* measured = measurement(operation, shape);
+  if (!best || measured == nullptr) return best;
+  // The most that a kernel loses to any that could run in its place.
+  const auto worst_loss = [&](const Candidate& candidate) {
+    std::optional<double> worst;
+    for (const Candidate& other : candidates) {
+      if (other.verdict != Verdict::slower) continue;
+      worst = std::max(worst, measured->slowdown(candidate.name, other.name));
+    }
+    return worst;
+  };
   // A kernel without a time is unknown, not slow: if it is the rule's choice, the rule stands.
-  const std::optional<double> rule_time = time_of(measured, candidates[*best].name);
-  if (!rule_time) return best;
-  double time_to_beat = *rule_time / kClearWin;
+  const std::optional<double> rule_loss = worst_loss(candidates[*best]);
+  if (!rule_loss || *rule_loss <= kClearWin) return best;
+  double loss_to_beat = *rule_loss / kClearWin;
   for (std::size_t index = 0; index < candidates.size(); ++index) {
-    const std::optional<double> time = time_of(measured, candidates[index].name);
-    if (candidates[index].verdict == Verdict::slower && time && *time < time_to_beat) {
+    if (candidates[index].verdict != Verdict::slower) continue;
+    if (const auto loss = worst_loss(candidates[index]); loss && *loss < loss_to_beat) {
       best = index;
-      time_to_beat = *time;
+      loss_to_beat = *loss;
     }
   }
   return best;
@@ -207,25 +209,24 @@ std::vector<KernelReport> Dispatcher::report(const BatchShape& shape) const {
     const Pool& kernels = pool(operation);
     const std::optional<std::size_t> chosen = choose(operation, shape);
     const Measurement* measured = measurement(operation, shape);
-    const auto chosen_time =
-        chosen ? time_of(measured, kernels.candidates[*chosen].name) : std::nullopt;
     for (std::size_t index = 0; index < kernels.candidates.size(); ++index) {
       const Candidate& candidate = kernels.candidates[index];
       KernelReport& report = reports.emplace_back(
           KernelReport{std::string(candidate.name), std::string(candidate.backend), operation,
                        index == chosen ? Verdict::chosen : candidate.verdict, candidate.reason});
       if (candidate.verdict != Verdict::slower) continue;
-      const std::optional<double> time = time_of(measured, candidate.name);
-      if (time && chosen_time) report.slowdown = *time / *chosen_time;
+      if (chosen && measured != nullptr) {
+        report.slowdown = measured->slowdown(candidate.name, kernels.candidates[*chosen].name);
+      }
       if (index != chosen) {
-        report.reason = report.slowdown
-                            ? message("measured at ", std::round(*report.slowdown * 100) / 100,
-                                      " times the chosen kernel's time")
-                            : "not measured here; the rule ranks it lower";
+        report.reason = report.slowdown ? message("measured at up to ",
+                                                  std::round(*report.slowdown * 100) / 100,
+                                                  " times the chosen kernel's time")
+                                        : "not measured here; the rule ranks it lower";
       } else if (!kernels.forced.empty()) {
         report.reason = kernels.forced_by;
       } else {
-        report.reason = time ? "no kernel measured clearly faster" : "first by the rule";
+        report.reason = report.slowdown ? "no kernel measured clearly better" : "first by the rule";
       }
     }
   }

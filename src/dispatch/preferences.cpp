@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <array>
+#include <numeric>
 #include <utility>
 
 namespace latentia::detail {
@@ -22,6 +23,15 @@ constexpr std::array kTiles{
 constexpr int kSharingTileRows = 128;
 
 }  // namespace
+
+std::optional<double> Measurement::slowdown(std::string_view kernel, std::string_view other) const {
+  const auto times = microseconds.find(kernel);
+  const auto other_times = microseconds.find(other);
+  if (times == microseconds.end() || other_times == microseconds.end()) return std::nullopt;
+  return std::transform_reduce(
+      times->second.begin(), times->second.end(), other_times->second.begin(), 0.0,
+      [](double first, double second) { return std::max(first, second); }, std::divides());
+}
 
 std::vector<Measurement> measurements_for(const std::vector<Measurement>& all, Operation operation,
                                           const Config& config) {

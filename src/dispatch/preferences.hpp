@@ -5,6 +5,7 @@
 #include <cstdint>
 #include <functional>
 #include <map>
+#include <optional>
 #include <string>
 #include <string_view>
 #include <vector>
@@ -23,7 +24,12 @@ struct Measurement {
   int page_size = 0;
   int rows = 0;  // heads * max_q_len
   int requests = 0;
-  std::map<std::string, double, std::less<>> microseconds;
+  // Each kernel's times over the same series of lengths, which the host does not know in a step.
+  std::map<std::string, std::vector<double>, std::less<>> microseconds;
+
+  // The most that `kernel` takes over `other` at any length; nothing unless both were measured.
+  [[nodiscard]] std::optional<double> slowdown(std::string_view kernel,
+                                               std::string_view other) const;
 };
 
 // The measurements at this config's head sizes, cache format and page size. With batch_invariant

@@ -1,5 +1,6 @@
 #include "dispatch/tuning_table.hpp"
 
+#include <algorithm>
 #include <filesystem>
 #include <fstream>
 #include <limits>
@@ -48,9 +49,15 @@ Measurement measurement_from(const json& row) {
   } else {
     fail("'operation' is '", operation, "'; it must be decode or prefill");
   }
-  for (const auto& [kernel, time] : row.at("microseconds").get_ref<const json::object_t&>()) {
-    if (!time.is_number() || time <= 0) fail("the time of ", kernel, " must be a positive number");
-    measured.microseconds[kernel] = time.get<double>();
+  const std::size_t lengths = row.at("lengths").get_ref<const json::array_t&>().size();
+  if (lengths == 0) fail("'lengths' is empty");
+  const auto is_time = [](const json& time) { return time.is_number() && time > 0; };
+  for (const auto& [kernel, times] : row.at("microseconds").get_ref<const json::object_t&>()) {
+    if (!times.is_array() || times.size() != lengths ||
+        !std::all_of(times.begin(), times.end(), is_time)) {
+      fail("the times of ", kernel, " must be a positive number for each of 'lengths'");
+    }
+    measured.microseconds[kernel] = times.get<std::vector<double>>();
   }
   return measured;
 }

@@ -116,7 +116,8 @@ testing::AssertionResult contains(const std::string& text, std::string_view part
 }
 
 // Measurements at kConfig's sizes with pages of 64, each given as its own fields.
-Dispatch with_table(std::initializer_list<std::string_view> rows) {
+Dispatch with_table(std::initializer_list<std::string_view> rows,
+                    std::string_view lengths = "[1024]") {
   const std::string path =
       testing::TempDir() + testing::UnitTest::GetInstance()->current_test_info()->name() + ".json";
   std::ofstream file(path);
@@ -124,8 +125,8 @@ Dispatch with_table(std::initializer_list<std::string_view> rows) {
        << R"(", "measurements": [)";
   for (const std::string_view& row : rows) {
     file << (&row == rows.begin() ? "" : ",")
-         << R"({"operation": "decode", "key_dim": 40, "value_dim": 32, "page_size": 64, )" << row
-         << "}";
+         << R"({"operation": "decode", "key_dim": 40, "value_dim": 32, "page_size": 64, )"
+         << R"("lengths": )" << lengths << ", " << row << "}";
   }
   file << "]}";
   return {.tuning_table = path};
@@ -169,9 +170,9 @@ TEST(Rule, TakesTheWideTileThatPadsLeastAmongThoseThatCanRun) {
 TEST(Table, OverrulesTheRuleOnlyWhereItMeasuredAClearWin) {
   const Registry registry = tiled_registry();
   const Dispatch dispatch = with_table({
-      R"("rows": 16, "requests": 1, "microseconds": {"hopper_decode_16": 20, "portable_decode_32": 10})",
-      R"("rows": 16, "requests": 64, "microseconds": {"hopper_decode_16": 101, "hopper_decode_32": 100})",
-      R"("rows": 32, "requests": 1, "microseconds": {"hopper_decode_16": 1, "retired_kernel": 1})",
+      R"("rows": 16, "requests": 1, "microseconds": {"hopper_decode_16": [20], "portable_decode_32": [10]})",
+      R"("rows": 16, "requests": 64, "microseconds": {"hopper_decode_16": [101], "hopper_decode_32": [100]})",
+      R"("rows": 32, "requests": 1, "microseconds": {"hopper_decode_16": [1], "retired_kernel": [1]})",
   });
   const Dispatcher dispatcher(registry, kConfig, {}, dispatch);
   EXPECT_EQ(choice(registry, dispatcher, {4, 1}), "portable_decode_32");
@@ -179,7 +180,8 @@ TEST(Table, OverrulesTheRuleOnlyWhereItMeasuredAClearWin) {
   EXPECT_EQ(choice(registry, dispatcher, {1, 8}), "hopper_decode_32") << "unmeasured is not slow";
   EXPECT_EQ(choice(registry, dispatcher, {1, 9}), "hopper_decode_64");
   EXPECT_EQ(dispatcher.report({1, 1})[0].slowdown, 2.0);
-  EXPECT_TRUE(contains(dispatcher.describe({1, 1}), "hopper_decode_16 is slower: measured at 2"));
+  EXPECT_TRUE(
+      contains(dispatcher.describe({1, 1}), "hopper_decode_16 is slower: measured at up to 2"));
 
   Config other_pages = kConfig;
   other_pages.page_size = 32;
@@ -187,10 +189,24 @@ TEST(Table, OverrulesTheRuleOnlyWhereItMeasuredAClearWin) {
             "hopper_decode_16");
 }
 
+TEST(Table, TakesTheKernelThatLosesLeastAtItsWorstLength) {
+  const Registry registry = tiled_registry();
+  const Dispatch dispatch = with_table(
+      {
+          R"("rows": 16, "requests": 1, "microseconds": {"hopper_decode_16": [13, 100],
+         "hopper_decode_32": [11, 110], "hopper_decode_64": [10, 120]})"},
+      "[1024, 32768]");
+  Dispatcher dispatcher(registry, kConfig, {}, dispatch);
+  EXPECT_EQ(choice(registry, dispatcher, {}), "hopper_decode_32");
+  EXPECT_EQ(dispatcher.report({})[0].slowdown, 13.0 / 11);
+  dispatcher.bar(Operation::decode, 1, "wrong");
+  EXPECT_EQ(choice(registry, dispatcher, {}), "hopper_decode_64");
+}
+
 TEST(Table, NeverMovesABatchInvariantStepToAnotherBackEnd) {
   const Registry registry = tiled_registry();
   const Dispatch dispatch = with_table({
-      R"("rows": 16, "requests": 1, "microseconds": {"hopper_decode_16": 2, "portable_decode_32": 1})",
+      R"("rows": 16, "requests": 1, "microseconds": {"hopper_decode_16": [2], "portable_decode_32": [1]})",
   });
   Config config = kConfig;
   config.batch_invariant = true;
@@ -203,9 +219,9 @@ TEST(Table, NeverMovesABatchInvariantStepToAnotherBackEnd) {
 TEST(Table, EveryChoiceIsAmongTheKernelsThatWereBuilt) {
   const Registry registry = tiled_registry();
   const Dispatch dispatch = with_table({
-      R"("rows": 100, "requests": 9, "microseconds": {"hopper_decode_64": 3, "hopper_decode_16": 1})",
-      R"("rows": 200, "requests": 1, "microseconds": {"hopper_decode_64": 3, "reference_decode": 1})",
-      R"("rows": 200, "requests": 50, "microseconds": {"hopper_decode_64": 3, "portable_decode_32": 1})",
+      R"("rows": 100, "requests": 9, "microseconds": {"hopper_decode_64": [3], "hopper_decode_16": [1]})",
+      R"("rows": 200, "requests": 1, "microseconds": {"hopper_decode_64": [3], "reference_decode": [1]})",
+      R"("rows": 200, "requests": 50, "microseconds": {"hopper_decode_64": [3], "portable_decode_32": [1]})",
   });
   for (Config config = kConfig; config.heads <= 256; config.heads += 7) {
     const Dispatcher dispatcher(registry, config, {}, dispatch);

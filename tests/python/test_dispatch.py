@@ -1,6 +1,7 @@
 """Forcing kernels, tuning tables, the self-check, and their commands."""
 
 import json
+import operator
 from types import SimpleNamespace
 
 import pytest
@@ -65,7 +66,8 @@ def test_explain_gives_every_kernel_a_reason(device):
 
 def table(times=None, **changes):
     sizes = {"operation": "decode", "key_dim": 576, "value_dim": 512, "page_size": 64}
-    row = sizes | {"rows": 8, "requests": 1, "microseconds": times or {"reference_decode": 1}}
+    times = {kernel: [time] for kernel, time in (times or {"reference_decode": 1}).items()}
+    row = sizes | {"rows": 8, "requests": 1, "lengths": [1024], "microseconds": times}
     chip = _core.chip_name(AUTOMATIC.device)
     return json.dumps({"version": 1, "chip": chip, "measurements": [row]} | changes).encode()
 
@@ -88,7 +90,8 @@ BAD_TABLES = {
     "binary": (b'{"chip": "\xff\xfe', "not valid JSON"),
     "another kind of JSON": (b"[1]", "array"),
     "a missing field": (table(measurements=[{}]), "key_dim"),
-    "a negative time": (table({"reference_decode": -1}), "time of reference_decode"),
+    "a negative time": (table({"reference_decode": -1}), "times of reference_decode"),
+    "a missing time": (table().replace(b"[1024]", b"[1024, 4096]"), "for each of 'lengths'"),
     "an unknown format": (table().replace(b'"rows"', b'"cache_format": "fp4", "rows"'), "fp4"),
     "huge": (b" " * 5_000_000, "limit"),
 }
@@ -175,7 +178,9 @@ def test_tune_writes_a_table_that_dispatch_follows(tune, device):
         times = measured[report.operation]["microseconds"]
         assert report.slowdown is not None
         if report.verdict == "chosen":
-            assert times[report.name] <= 1.02 * min(times.values())
+            fastest = [min(column) for column in zip(*times.values(), strict=True)]
+            losses = {name: max(map(operator.truediv, own, fastest)) for name, own in times.items()}
+            assert losses[report.name] <= 1.02 * min(losses.values())
 
 
 def test_tune_does_not_time_a_wrong_kernel(tune, monkeypatch):

@@ -9,11 +9,11 @@ from latentia._bench.workloads import RandomPool
 from latentia._cli import CHECK_FAILED, _common, _kernels
 from latentia._config import Config
 from latentia._core import Error
-from latentia._tuning import Shape, Tuner
+from latentia._tuning import Shape, Times, Tuner
 
 # On a GPU, every number of rows at which the rule changes its choice.
 _ROWS = {"cuda": (16, 32, 64, 128, 192, 256, 384, 512), "cpu": (16, 128)}
-_REQUESTS = {"cuda": (1, 8, 64), "cpu": (4,)}
+_REQUESTS = {"cuda": (1, 4, 32, 128), "cpu": (4,)}
 _LIMITS = {"page_sizes": 1024, "rows": 4096, "requests": 1024}
 
 
@@ -22,7 +22,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     for option, meaning in (
         ("--page-sizes", f"(default: {Config.page_size})"),
         ("--rows", "heads times query tokens of a request (default: 16 to 512)"),
-        ("--requests", "requests in a step (default: 1, 8 and 64)"),
+        ("--requests", "requests in a step (default: 1, 4, 32 and 128)"),
     ):
         parser.add_argument(option, nargs="+", type=_common.positive_int, metavar="N", help=meaning)
     parser.add_argument(
@@ -64,7 +64,8 @@ def run(arguments: argparse.Namespace) -> int:
     return CHECK_FAILED if tuner.failed else 0
 
 
-def _show(label: str, times: dict[str, float]) -> None:
-    fastest = sorted(times, key=times.__getitem__)[:2]
-    summary = ", ".join(f"{kernel} {times[kernel]:,.1f} µs" for kernel in fastest)
+def _show(label: str, times: Times) -> None:
+    """The fastest kernel at each length."""
+    fastest = (min(zip(column, times, strict=True)) for column in zip(*times.values(), strict=True))
+    summary = ", ".join(f"{kernel} {time:,.1f} µs" for time, kernel in fastest)
     _common.stderr().print(f"{label}: {summary or 'no kernel runs'}", soft_wrap=True)
