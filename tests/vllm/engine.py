@@ -26,7 +26,7 @@ ENGINE = {
     "max_num_seqs": 16,
     "max_num_batched_tokens": 256,
     "kv_cache_memory_bytes": 2**26,
-    "gpu_memory_utilization": 0.05,
+    "gpu_memory_utilization": 0.002,  # Only what must be free at the start.
     "enforce_eager": not ON_GPU,
 }
 if ON_GPU:
