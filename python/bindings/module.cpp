@@ -17,6 +17,8 @@ void bind_step(nb::module_& module);
 
 NB_MODULE(_core, module) {  // NOLINT(performance-unnecessary-value-param)
   using namespace latentia::python;
+  // Other libraries keep objects alive past the interpreter's end, and those are no leaks of ours.
+  nb::set_leak_warnings(false);
   const nb::exception<latentia::Error> error(module, "Error", PyExc_ValueError);
   error.attr("__module__") = "latentia";
   error.attr("__doc__") = "Bad input. The message names the argument and what is valid.";
