@@ -30,8 +30,14 @@ struct Request {
 // Each has a long request, large logits, a request without keys, one with fewer keys than queries
 // and one without queries. A row of padding follows them.
 using Requests = std::array<Request, 5>;
-constexpr Requests kDecodeRequests{{{1, 1100, 2}, {3, 130, 30}, {1, 0, 2}, {2, 1, 2}, {0, 9, 2}}};
 constexpr Requests kPrefillRequests{{{130, 131, 2}, {5, 390, 30}, {1, 0, 2}, {2, 1, 2}, {0, 9, 2}}};
+
+Requests decode_requests(int heads) {
+  // However few the heads, one request reaches every block of the widest tile, and the next tile.
+  constexpr int kWidestTile = 256;
+  const int queries = kWidestTile / heads + 1;
+  return {{{1, 1100, 2}, {queries, 127 + queries, 30}, {1, 0, 2}, {2, 1, 2}, {0, 9, 2}}};
+}
 
 constexpr double kRelativeError = 0.005;
 constexpr double kLseAbsoluteError = 0.002;
@@ -119,7 +125,8 @@ int total(const Requests& requests, int Request::*count) {
 class Trial {
  public:
   Trial(Operation operation, const Config& config)
-      : requests_(operation == Operation::decode ? kDecodeRequests : kPrefillRequests),
+      : requests_(operation == Operation::decode ? decode_requests(config.heads)
+                                                 : kPrefillRequests),
         tokens_(total(requests_, &Request::queries) + 1),
         config_(config),
         host_(reference_ops(), {}) {
