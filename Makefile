@@ -3,9 +3,10 @@
 
 PYTHON ?= python3
 VENV ?= .venv
-# The compute capabilities to compile for, such as "80 90". By default, those of this machine's GPUs.
+# The compute capabilities to compile for, such as "80 90". By default, those of this machine's GPUs
+# that are 8.0 or later.
 CHIPS ?= $(sort $(shell nvidia-smi --query-gpu=compute_cap --format=csv,noheader 2>/dev/null \
-                        | grep -Ex '[0-9]+\.[0-9]' | tr -d .))
+                        | grep -Ex '([89]|[0-9]{2})\.[0-9]' | tr -d .))
 
 export PATH := $(abspath $(VENV))/bin:$(PATH)
 pip_install := $(VENV)/bin/python -m pip install --no-compile --constraint constraints.txt

@@ -5,6 +5,7 @@ import operator
 from types import SimpleNamespace
 
 import pytest
+import torch
 
 import latentia as lt
 from latentia import _core
@@ -205,3 +206,13 @@ def test_tune_refuses_before_it_measures(tune, options, cause):
     status, text, path = tune(*options)
     assert (status, path.exists()) == (2, False)
     assert cause in text
+
+
+@pytest.mark.skipif(torch.cuda.is_available(), reason="needs a GPU that Latentia cannot use")
+def test_a_command_leaves_a_gpu_that_it_cannot_use_with_a_warning(capsys, monkeypatch):
+    monkeypatch.setattr(torch.cuda, "is_available", lambda: True)
+    monkeypatch.setattr(torch.cuda, "current_device", lambda: 0)
+    monkeypatch.setattr(torch.cuda, "device_count", lambda: 1)
+    assert main(["explain"]) == 0
+    assert "warning: running on the CPU" in capsys.readouterr().err
+    assert main(["explain", "--device", "cuda"]) == 2

@@ -2,13 +2,14 @@
 
 import argparse
 import json
+import warnings
 from collections.abc import Mapping
 from pathlib import Path
 
 import torch
 from rich.console import Console
 
-from latentia._core import Error
+from latentia import _core
 from latentia._device import resolve_device
 from latentia._model import Model
 
@@ -88,13 +89,21 @@ def add_device_argument(parser: argparse.ArgumentParser) -> None:
 
 
 def pick_device(name: str | None) -> torch.device:
-    return resolve_device(name or ("cuda" if torch.cuda.is_available() else "cpu"))
+    if name or not torch.cuda.is_available():
+        return resolve_device(name or "cpu")
+    gpu = resolve_device("cuda")
+    try:
+        _core.chip_name(gpu)
+    except _core.Error as cause:
+        warnings.warn(f"running on the CPU: {cause}", stacklevel=1)
+        return torch.device("cpu")
+    return gpu
 
 
 def require_writable(path: Path) -> None:
     """Refuses before a long run what would fail after it."""
     if path.is_dir() or not path.parent.is_dir():
-        raise Error(f"cannot write {path}: it must be a file in a folder that exists")
+        raise _core.Error(f"cannot write {path}: it must be a file in a folder that exists")
 
 
 def format_bytes(count: float) -> str:
