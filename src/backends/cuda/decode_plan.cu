@@ -28,6 +28,7 @@ __global__ void __launch_bounds__(SparsePlan::kThreads)
 
 // Limits whose layout holds every sparse plan.
 Config sparse_limits(Config config, const WorkShape& shape) {
+  config.max_tokens = std::max(config.max_tokens, 2);
   config.max_batch = config.max_tokens + shape.partitions;
   config.force_splits = 0;
   config.batch_invariant = false;
@@ -36,15 +37,13 @@ Config sparse_limits(Config config, const WorkShape& shape) {
 
 // Capacities, and offsets into the scratch. The header is at 0 for every shape.
 struct Layout {
-  std::int64_t token_budget, unit_capacity, piece_capacity, split_capacity;
+  std::int64_t unit_capacity, piece_capacity, split_capacity;
   std::size_t first_pieces, pieces, split_pieces, requests, units, partial_lse, partial_out;
   std::size_t bytes = 0;
 
   Layout(const Config& config, const WorkShape& shape) {
     const bool forced = config.force_splits != 0;
-    // Twice over, so that one wild entry of q_indptr does not crowd out the later requests.
-    token_budget = std::int64_t{config.max_tokens} * (forced ? 1 : 2);
-    const std::int64_t rows = token_budget * config.heads;
+    const std::int64_t rows = std::int64_t{config.max_tokens} * config.heads;
     unit_capacity = rows / shape.unit_rows + config.max_batch;
     std::int64_t partial_rows = 0;
     if (forced) {
@@ -180,7 +179,6 @@ void DecodePlanner::plan(const Batch& batch, Stream stream) const {
                           .piece_cost = shape_.piece_cost * shape_.key_quantum >> quantum_shift,
                           .batch = static_cast<int>(batch.kv_lens.shape[0]),
                           .max_tokens = config.max_tokens,
-                          .token_budget = static_cast<int>(layout.token_budget),
                           .max_keys = static_cast<int>(max_keys),
                           .force_splits = config.force_splits,
                           .causal = batch.causal,

@@ -156,15 +156,13 @@ struct DecodeParams {
     return (plan.header->signature == plan.signature) & (rows > 0);
   }
 
-  // The rows to read and write. The planner cannot know where the queries end, so a request that
-  // runs past them is dropped here.
+  // The rows to read and write. The planner cannot know where the queries end.
   __device__ int live_rows(const Piece& piece) const {
-    const int rows = piece.rows;  // Read beside q_end, not after it.
-    return piece.q_end <= tokens ? rows : 0;
+    return min(piece.rows, tokens * heads.value() - piece.first_row);
   }
 
   // Some thread must call this for each piece.
-  __device__ void report_if_dropped(const Piece& piece) const {
+  __device__ void report_if_cut_short(const Piece& piece) const {
     if (piece.q_end > tokens) report(fault, FaultKind::q_indptr, piece.request, piece.q_end);
   }
 

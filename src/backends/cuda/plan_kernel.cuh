@@ -74,7 +74,6 @@ struct PlanParams {
   int piece_cost;
   int batch;
   int max_tokens;
-  int token_budget;  // What the scratch holds. Only overlapping requests can ask for more.
   int max_keys;
   int force_splits;
   bool causal;
@@ -91,9 +90,8 @@ class BlockPlanner {
     RequestRecord requests[kSharedRecords];
     UnitRecord units[kSharedRecords];
     int list_heads[WorkShape::kMaxPartitions];
-    Scan::TempStorage scan;
+    Scan::TempStorage scans[2];  // Taken in turn, which saves a barrier.
     int whole_share;
-    int most_quanta;
     int split_pieces;
     int partial_rows;
     int end_token;
@@ -109,21 +107,21 @@ class BlockPlanner {
     static_assert(WorkShape::kMaxPartitions <= kThreads);
     shared_.list_heads[thread_] = Piece::kNone;
     if (thread_ == 0) {
-      shared_.split_pieces = shared_.partial_rows = shared_.end_token = shared_.most_quanta = 0;
+      shared_.split_pieces = shared_.partial_rows = shared_.end_token = 0;
       shared_.whole_share = INT_MAX;
     }
     fetch_parameters(params_);
     __syncthreads();
     wait_for_previous_kernel();
     let_next_kernel_start();
-    const int first_token = params_.q_indptr[0];
     read_requests();
     choose_share(measure_units());
     count_parts();
     write_pieces();
     if (thread_ == 0) {
-      *params_.plan.header = {params_.plan.signature, shared_.split_pieces,
-                              min(max(first_token, 0), shared_.end_token), shared_.end_token};
+      const int first_token = params_.batch > 0 ? requests_[0].first_token : 0;
+      *params_.plan.header = {params_.plan.signature, shared_.split_pieces, first_token,
+                              shared_.end_token};
     }
   }
 
@@ -132,8 +130,7 @@ class BlockPlanner {
   __device__ int sum_before(int value, int& total) {
     int before;
     int sum;
-    Scan(shared_.scan).ExclusiveSum(value, before, sum);
-    __syncthreads();
+    Scan(shared_.scans[scan_count_++ % 2]).ExclusiveSum(value, before, sum);
     before += total;
     total += sum;
     return before;
@@ -196,29 +193,26 @@ class BlockPlanner {
     __syncthreads();
   }
 
-  // After a bad q_indptr. Where requests overlap the earlier one keeps the rows, unless its own
-  // end is the entry that stands out.
+  // After a bad q_indptr. Where requests overlap the earlier one keeps the rows, unless its own end
+  // is the entry that stands out. Rows that no good request claims go to a bad one, without keys.
   __device__ void repair_ranges() {
     const int last_end = shared_.end_token;
     int claimed = 0;
-    int budget = params_.token_budget;
-    shared_.end_token = 0;
 #pragma unroll 1
     for (int request = 0; request < params_.batch; ++request) {
       RequestRecord& record = requests_[request];
-      if (!is_range(record)) {
+      const int next_end = record.q_end > last_end ? requests_[request + 1].q_end : record.q_end;
+      if (!is_range(record) || (record.first_token <= next_end && next_end < record.q_end)) {
         report(params_.fault, FaultKind::q_indptr, request, record.q_end);
-        record.first_token = record.q_end = 0;
+        record = {request, claimed, claimed, 0};
         continue;
       }
-      const bool stands_out =
-          record.q_end > last_end && requests_[request + 1].q_end >= record.first_token;
+      if (request > 0 && record.first_token > claimed)
+        requests_[request - 1].q_end = record.first_token;
       record.first_token = min(max(record.first_token, claimed), record.q_end);
-      if (record.q_end - record.first_token > budget) record.first_token = record.q_end;
-      budget -= record.q_end - record.first_token;
-      if (!stands_out) claimed = max(claimed, record.q_end);
-      shared_.end_token = max(shared_.end_token, record.q_end);
+      claimed = max(claimed, record.q_end);
     }
+    shared_.end_token = claimed;
   }
 
   // The fields that all pieces of a unit share.
@@ -273,8 +267,7 @@ class BlockPlanner {
         units_[unit].keys = keys;
         cost += static_cast<int>(quanta(keys));
       }
-      const int most = __reduce_max_sync(kAllLanes, cost - params_.piece_cost);
-      if (thread_ % kWarpThreads == 0) atomicMax(&shared_.most_quanta, most);
+      most_cost_ = max(most_cost_, cost);
       const int start = sum_before(cost, total_cost);
       if (unit < unit_count_) units_[unit].first_quantum = start + params_.piece_cost;
     }
@@ -290,8 +283,8 @@ class BlockPlanner {
     const int affordable = static_cast<int>(share_) + 2 * params_.piece_cost;
     if (unit_count_ > partitions) {
       const std::int64_t rounds = params_.partitions.quotient(unit_count_ + partitions - 1);
-      cuts_the_line_ = rounds * (shared_.most_quanta + params_.piece_cost) > affordable;
-      if (!cuts_the_line_) share_ = shared_.most_quanta;
+      cuts_the_line_ = __syncthreads_or(rounds * most_cost_ > affordable);
+      if (!cuts_the_line_) share_ = affordable;
       return;
     }
     // A warp tries each size of part, from the largest that is affordable downwards.
@@ -398,10 +391,10 @@ class BlockPlanner {
       __syncthreads();
       // A later round may put another piece before this one.
       const bool is_first = shared_.list_heads[partition] == index;
-      const bool stays_first = is_first && index - thread_ + kThreads >= piece_count_;
+      const bool is_last_round = index - thread_ + kThreads >= piece_count_;
       if (is_first) params_.plan.first_pieces[partition] = piece;
-      if (index < piece_count_ && !stays_first) params_.plan.pieces[index] = piece;
-      __syncthreads();
+      if (index < piece_count_ && !(is_first && is_last_round)) params_.plan.pieces[index] = piece;
+      if (!is_last_round) __syncthreads();
     }
     if (thread_ < params_.partitions.value() && shared_.list_heads[thread_] == Piece::kNone) {
       params_.plan.first_pieces[thread_].rows = 0;
@@ -413,8 +406,10 @@ class BlockPlanner {
   const int thread_;
   RequestRecord* const requests_;
   UnitRecord* units_ = nullptr;
+  unsigned scan_count_ = 0;
   int unit_count_ = 0;
   int piece_count_ = 0;
+  int most_cost_ = 0;   // Of this thread's units.
   unsigned share_ = 0;  // In quanta.
   bool units_are_requests_ = false;
   bool cuts_the_line_ = false;

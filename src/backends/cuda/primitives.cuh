@@ -52,9 +52,14 @@ __device__ inline float fast_exp2(float exponent) {
   return power;
 }
 
+__device__ inline float fast_reciprocal(float value) {
+  asm("rcp.approx.ftz.f32 %0, %0;" : "+f"(value));
+  return value;
+}
+
 // What normalises a row whose weights add up to `total`; an empty row stays zero.
 __device__ inline float reciprocal_or_zero(float total) {
-  return total == 0 ? 0 : __fdividef(1, total);
+  return total == 0 ? 0 : fast_reciprocal(total);
 }
 
 // The LSE of a row whose weights, relative to 2^maximum, add up to `total`.

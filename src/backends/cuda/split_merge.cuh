@@ -11,7 +11,7 @@
 namespace latentia::detail::gpu {
 
 constexpr int kSplitMergeThreads = 256;
-constexpr int kMergeBlocksPerMultiprocessor = 3;
+constexpr int kMergeBlocksPerMultiprocessor = 4;
 constexpr int kMergeSlabRows = 16;
 
 template <class Element>
@@ -44,6 +44,7 @@ class SlabMerge {
     if (rows_ <= 0) return;
     if (parts_ == 2) return merge_rows<2>();
     if (parts_ == 3) return merge_rows<3>();
+    if (parts_ == 4) return merge_rows<4>();
     merge_lines(shared);
   }
 
@@ -71,9 +72,10 @@ class SlabMerge {
     }
   };
 
+  template <int kParts>
   struct Batch {
-    uint4 words[kBatchParts];
-    float lses[kBatchParts];
+    uint4 words[kParts];
+    float lses[kParts];
   };
 
   struct Sum {
@@ -88,12 +90,13 @@ class SlabMerge {
       for (float& value : values.of) value *= factor;
     }
 
-    __device__ void add(const Batch& batch) {
+    template <int kParts>
+    __device__ void add(const Batch<kParts>& batch) {
       float top = highest;
       for (const float lse : batch.lses) top = fmaxf(top, lse);
       raise(top);
 #pragma unroll
-      for (int i = 0; i < kBatchParts; ++i) {
+      for (int i = 0; i < kParts; ++i) {
         const float factor = weight(batch.lses[i], highest);
         total += factor;
         values.add(batch.words[i], factor);
@@ -178,10 +181,9 @@ class SlabMerge {
     const uint4* values = opaque(partial_values(partial_row_ + row * parts_) + chunk);
     const float* lses = opaque(params_.partial_lse + partial_row_ + row * parts_);
     // Past the last part a team reads it again, and gives it no weight.
-    const auto read = [&](int base) {
-      Batch batch;
+    const auto read = [&]<int kParts>(Batch<kParts> batch, int base) {
 #pragma unroll
-      for (int i = 0; i < kBatchParts; ++i) {
+      for (int i = 0; i < kParts; ++i) {
         const int wanted = base + (team & (sharers - 1)) + i * sharers;
         const unsigned part = min(wanted, parts_ - 1);
         batch.lses[i] = wanted < parts_ ? __ldcg(lses + part) : -kInfinity;
@@ -190,15 +192,13 @@ class SlabMerge {
       return batch;
     };
     Sum sum;
-    const int batch_span = kBatchParts * sharers;
-    if (parts_ == batch_span) {
-      sum.add(read(0));
+    if (parts_ == kBatchParts * sharers) {
+      sum.add(read(Batch<kBatchParts>{}, 0));
     } else {
+      constexpr int kMostParts = 6;
 #pragma unroll 1
-      for (int base = 0; base < parts_; base += 2 * batch_span) {
-        const Batch batches[] = {read(base), read(base + batch_span)};
-        for (const Batch& batch : batches) sum.add(batch);
-      }
+      for (int base = 0; base < parts_; base += kMostParts * sharers)
+        sum.add(read(Batch<kMostParts>{}, base));
     }
     if (sharers > 1) sum.join_teams(sharers);
     if (sharers > kWarpTeams)

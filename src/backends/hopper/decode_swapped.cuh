@@ -64,7 +64,6 @@ struct SwappedDecode {
       if (elect_one()) shared.weight_ring.filled[tile % kWeightSlots].arrive();
     };
     unsigned all_tiles = 0;
-    bool owes_weights = false;
     const float cache_scale = Products::cache_scale(params);
     for (int record = 0;; record = shared.notes.next(record)) {
       const auto queries = RingCursor<Shared::kQuerySlots>::after(record);
@@ -72,8 +71,8 @@ struct SwappedDecode {
       const Piece& piece = shared.notes.pieces[record];
       const auto query_tile = shared.query_tile(queries.slot);
       Softmax softmax(params, piece, first_row_of_block(), shared.softmax, warp);
-      Products::prepare_queries(query_tile, params.scale_log2 * cache_scale,
-                                shared.softmax.row_scales, warp);
+      Products::prepare_queries(query_tile, params.scale_log2 * cache_scale, warp,
+                                [&](int row, float scale) { softmax.set_scale(row, scale); });
       for (int left = warp_uniform(tile_count(piece)); left > 0; --left, ++all_tiles) {
         const auto keys = RingCursor<Shared::kSlots>::after(all_tiles);
         softmax.prepare_mask(left);
@@ -83,19 +82,15 @@ struct SwappedDecode {
         float scores[Layout::kValues];
         Products::score(scores, key_tile, query_tile, warp);
         if (left == 1) shared.query_ring().release(queries.slot);
-        if (kSumsLate && owes_weights) hand_over(all_tiles - 1);
+        if (kSumsLate && softmax.has_begun()) hand_over(all_tiles - 1);
 
         const auto at = RingCursor<kWeightSlots>::after(all_tiles);
         shared.weight_ring.wait_until_empty(at);
         softmax.weigh(scores, left, shared.notes.present[keys.slot].all, key_tile,
-                      shared.weights[at.slot]);
-        const std::uint32_t panel = shared_address(shared.weight_panels[at.slot]);
-        Layout::template store_transposed<typename Products::Operand>(
-            scores, warp, [&](int row, int index) { return panel + swizzled(row, index); });
+                      shared.weights[at.slot], shared_address(shared.weight_panels[at.slot]));
         if (left == 1) softmax.finish(shared.weights[at.slot], cache_scale);
         fence_async_proxy();
-        owes_weights = kSumsLate && left > 1;
-        if (!owes_weights) hand_over(all_tiles);
+        if (!kSumsLate || left == 1) hand_over(all_tiles);
       }
       if (warp_uniform(piece.next == Piece::kNone)) return;
     }
@@ -151,15 +146,18 @@ __global__ void __launch_bounds__(SwappedDecode<Products>::kThreads, 1)
     decode_swapped(const __grid_constant__ PagedDecodeParams params) {
   using Kernel = SwappedDecode<Products>;
   constexpr bool kMovesRegisters = Products::kRows == 64;
+  constexpr int kScorerExtra = Products::ValueScaler::kRegisters;
   extern __shared__ __align__(kPanelAlignment) std::byte decode_memory[];
   auto& shared = *reinterpret_cast<typename Kernel::Shared*>(decode_memory);
   const int warp = warp_uniform(static_cast<int>(threadIdx.x) / kWarpThreads);
   const Piece* first = start_block(params, shared);
   if (first == nullptr) return;
   if (warp < kWarpgroupWarps) {
-    if constexpr (kMovesRegisters) lower_register_limit<32>();
+    if constexpr (kMovesRegisters) lower_register_limit<32 - kScorerExtra>();
     PagedLoader(params, shared, warp).run(first);
   } else if (warp < 2 * kWarpgroupWarps) {
+    PagedLoader(params, shared, warp - kWarpgroupWarps).load_first_queries(first);
+    if constexpr (kMovesRegisters && kScorerExtra > 0) raise_register_limit<128 + kScorerExtra>();
     Kernel::score(params, shared, warp - kWarpgroupWarps);
   } else {
     if constexpr (kMovesRegisters) raise_register_limit<176>();

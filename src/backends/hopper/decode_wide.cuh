@@ -400,6 +400,7 @@ __global__ void __launch_bounds__(WideDecode<Element, kLatentDim>::kThreads, 1)
     raise_register_limit<224>();
     typename Kernel::Scorer(params, shared, warp % kWarpgroupWarps).run();
   } else {
+    PagedLoader(params, shared, warp % kWarpgroupWarps).load_first_queries(first);
     raise_register_limit<256>();
     typename Kernel::Summer(params, shared, warp % kWarpgroupWarps).run();
   }

@@ -82,30 +82,28 @@ __device__ inline void widen_values(std::uint32_t (&operand)[4], std::uint32_t e
 // Applies fp8_block's scales to a thread's two keys by Horner's rule, which needs one accumulator:
 // after each block the scores so far are restated in units of the next block's scale.
 struct BlockSteps {
-  static constexpr int kBlocks = Fp8Tile<CacheFormat::fp8_block>::kBlocks;
+  using KeyTile = Fp8Tile<CacheFormat::fp8_block>;
+  static constexpr int kBlocks = KeyTile::kBlocks;
 
   float after[kBlocks][2];
 
-  template <class KeyTile>
-  __device__ BlockSteps(KeyTile keys, int warp) {
-    if constexpr (KeyTile::kHasBlocks) {
-      // A scale that is zero, or next to nothing beside the others, cannot be a unit.
-      constexpr float kLeastRatio = 0x1p-40F;
+  __device__ void read(KeyTile keys, int warp) {
+    // A scale that is zero, or next to nothing beside the others, cannot be a unit.
+    constexpr float kLeastRatio = 0x1p-40F;
 #pragma unroll
-      for (int key = 0; key < 2; ++key) {
-        const auto stored = load_shared<uint4>(keys.row(KeyTile::first_key(warp)) +
-                                               key * KeyTile::kRowBytes + KeyTile::kLatentDim);
-        float scales[] = {__uint_as_float(stored.x), __uint_as_float(stored.y),
-                          __uint_as_float(stored.z), __uint_as_float(stored.w)};
-        float least = std::numeric_limits<float>::min();
-        for (const float scale : scales) least = fmaxf(least, fabsf(scale) * kLeastRatio);
-        float next = 1;
+    for (int key = 0; key < 2; ++key) {
+      const auto stored = load_shared<uint4>(keys.row(KeyTile::first_key(warp)) +
+                                             key * KeyTile::kRowBytes + KeyTile::kLatentDim);
+      float scales[] = {__uint_as_float(stored.x), __uint_as_float(stored.y),
+                        __uint_as_float(stored.z), __uint_as_float(stored.w)};
+      float least = std::numeric_limits<float>::min();
+      for (const float scale : scales) least = fmaxf(least, fabsf(scale) * kLeastRatio);
+      float next = 1;
 #pragma unroll
-        for (int block = kBlocks - 1; block >= 0; --block) {
-          const float scale = fabsf(scales[block]) < least ? least : scales[block];
-          after[block][key] = __fdividef(scale, next);
-          next = scale;
-        }
+      for (int block = kBlocks - 1; block >= 0; --block) {
+        const float scale = fabsf(scales[block]) < least ? least : scales[block];
+        after[block][key] = block == kBlocks - 1 ? scale : scale * fast_reciprocal(next);
+        next = scale;
       }
     }
   }
@@ -117,6 +115,8 @@ class BlockValueScaler {
   using KeyTile = Fp8Tile<CacheFormat::fp8_block>;
 
  public:
+  static constexpr int kRegisters = 8;  // That the scorer needs for it.
+
   struct alignas(16) Scales {
     __half of_place[KeyTile::kBlocks][kTileKeys];
 

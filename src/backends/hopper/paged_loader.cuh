@@ -56,30 +56,27 @@ class PagedLoader {
   __device__ PagedLoader(const PagedDecodeParams& params, Shared& shared, int warp)
       : params_(params), shared_(shared), warp_(warp) {}
 
+  // Warps that are still idle call this, since copying queries would keep the first keys waiting.
+  __device__ void load_first_queries(const Piece* piece) {
+    load_queries(*piece, shared_.notes.pieces[0]);
+  }
+
   __device__ void run(const Piece* piece) {
     const DecodeParams& decode = params_.decode;
-    int begin = warp_uniform(piece->key_begin);
-    int tiles = warp_uniform(tile_count(*piece));
-    reserve_queries();
-    // Copying many queries stalls the warp, so memory first gets some keys to work on.
-    if (Shared::kRows > kTileKeys / 2) {
-      load_keys(decode.place(*piece, own_key(begin), decode.table_entry(*piece, own_key(begin))));
-      begin += kTileKeys;
-      --tiles;
-    }
-    for (int record = 0;; record = shared_.notes.next(record)) {
+    query_cursor().advance();
+    for (int record = 0, is_first = true;; record = shared_.notes.next(record), is_first = false) {
+      int begin = warp_uniform(piece->key_begin);
       int entry = decode.table_entry(*piece, own_key(begin));
-      load_queries(*piece, shared_.notes.pieces[record]);
-      for (; tiles > 0; --tiles) {
-        load_keys(decode.place(*piece, own_key(begin), entry));
+      if (!is_first) load_queries(*piece, shared_.notes.pieces[record]);
+      for (int tiles = warp_uniform(tile_count(*piece)); tiles > 0; --tiles) {
+        const KeyPlace place = decode.place(*piece, own_key(begin), entry);
         begin += kTileKeys;
+        // Before the copies, or it would come back only after them.
         entry = decode.table_entry(*piece, own_key(begin));
+        load_keys(place);
       }
       if (piece->next == Piece::kNone) break;
       piece = decode.plan.pieces + piece->next;
-      begin = warp_uniform(piece->key_begin);
-      tiles = warp_uniform(tile_count(*piece));
-      reserve_queries();
     }
     if (params_.cluster_blocks == 1) return;
     // The block must outlive the other block's last arrival at its barriers.
@@ -97,16 +94,17 @@ class PagedLoader {
     return tile_begin + warp_ * kWarpKeys + lane_index() % kWarpKeys;
   }
 
-  __device__ void reserve_queries() {
+  __device__ auto& query_cursor() {
     if constexpr (Shared::kHasOneRing) {
-      queries_ = keys_;
-      keys_.advance();
+      return keys_;
+    } else {
+      return queries_;
     }
   }
 
   __device__ void load_queries(const Piece& piece, Piece& record) {
     const DecodeParams& decode = params_.decode;
-    const int slot = shared_.query_ring().claim(queries_);
+    const int slot = shared_.query_ring().claim(query_cursor());
     const auto tile = shared_.query_tile(slot);
     Barrier& filled = shared_.query_ring().filled[slot];
     const int first = static_cast<int>(blockIdx.x) * Shared::kRows;
@@ -122,7 +120,7 @@ class PagedLoader {
     if (warp_ == 0 && lane_index() < static_cast<int>(sizeof(Piece) / sizeof(int))) {
       reinterpret_cast<int*>(&record)[lane_index()] =
           reinterpret_cast<const int*>(&piece)[lane_index()];
-      decode.report_if_dropped(piece);
+      decode.report_if_cut_short(piece);
     }
     __syncwarp();
     if (elect_one()) filled.arrive();

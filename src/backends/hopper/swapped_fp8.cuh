@@ -32,8 +32,12 @@ struct Fp8Products {
   }
 
   // Rewrites the queries in place for widen_keys(). Eight lanes share a row.
-  __device__ static void prepare_queries(QueryTile queries, float scale, float* row_scales,
-                                         int warp) {
+  template <class SetScale>
+  __device__ static void prepare_queries(QueryTile queries, float scale, int warp,
+                                         SetScale set_scale) {
+    sync_threads(kScorerBarrier, kWarpgroupThreads);  // No warp still needs the old scales.
+    // The softmax needs a positive scale.
+    const std::uint32_t signs = scale < 0 ? 0x80008000U : 0;
     constexpr int kRuns = 5;  // Of 16 columns. The last is rotary, which two lanes hold alike.
     const unsigned index = lane_index() % kPanelChunks;
 #pragma unroll 1
@@ -48,17 +52,19 @@ struct Fp8Products {
       for (int i = 0; i < 2 * kRuns; ++i)
         runs[i / 2][i % 2] = load_shared<uint4>(chunk(i / 2, i % 2));
       const float2 factors = range_factors(reinterpret_cast<std::uint32_t(&)[8 * kRuns]>(runs));
-      row_scales[row] = scale * factors.y;
+      set_scale(row, fmaxf(fabsf(scale) * factors.y, std::numeric_limits<float>::min()));
       __syncwarp();
 #pragma unroll
       for (int run = 0; run < kRuns; ++run) {
         const auto [low, high] = runs[run];
         if (run == kRuns - 1 && KeyTile::kHasBlocks) {
-          store_shared(chunk(run, 0), rescaled<Element>(low, factors.x));
-          store_shared(chunk(run, 1), rescaled<Element>(high, factors.x));
+          store_shared(chunk(run, 0), rescaled<Element>(low, factors.x, signs));
+          store_shared(chunk(run, 1), rescaled<Element>(high, factors.x, signs));
         } else {
-          store_shared(chunk(run, 0), rescaled<__half>({low.x, low.z, high.x, high.z}, factors.x));
-          store_shared(chunk(run, 1), rescaled<__half>({low.y, low.w, high.y, high.w}, factors.x));
+          store_shared(chunk(run, 0),
+                       rescaled<__half>({low.x, low.z, high.x, high.z}, factors.x, signs));
+          store_shared(chunk(run, 1),
+                       rescaled<__half>({low.y, low.w, high.y, high.w}, factors.x, signs));
         }
       }
     }
@@ -75,7 +81,7 @@ struct Fp8Products {
     KeyBytes bytes;
     KeyPanel panels[2];
     read_keys(bytes, matrices);
-    const BlockSteps steps(keys, warp);
+    BlockSteps steps;
 #pragma unroll
     for (int index = 0; index <= QueryTile::kRotaryPanel; ++index) {
       KeyPanel& panel = panels[index % 2];
@@ -101,6 +107,9 @@ struct Fp8Products {
         multiply_panel<__half>(scores, panel, queries, index);
       } else {
         multiply_panel<Element>(scores, panel, queries, index);
+      }
+      if constexpr (KeyTile::kHasBlocks) {
+        if (index == 0) steps.read(keys, warp);
       }
       wait_for_products<1>();
     }
@@ -206,11 +215,14 @@ struct Fp8Products {
   template <int kCount>
   __device__ static float2 range_factors(const std::uint32_t (&pairs)[kCount]) {
     if constexpr (std::is_same_v<Element, __half>) return {1, 1};
-    __nv_bfloat162 largest{};
+    __nv_bfloat162 chains[4] = {};
 #pragma unroll
-    for (std::uint32_t pair : pairs) {
-      largest = __hmax2(largest, __habs2(reinterpret_cast<const __nv_bfloat162&>(pair)));
+    for (int i = 0; i < kCount; ++i) {
+      chains[i % 4] =
+          __hmax2(chains[i % 4], __habs2(reinterpret_cast<const __nv_bfloat162&>(pairs[i])));
     }
+    const __nv_bfloat162 largest =
+        __hmax2(__hmax2(chains[0], chains[1]), __hmax2(chains[2], chains[3]));
     constexpr int kOne = 127;  // The exponent field of 1.
     constexpr int kTarget = 14;
     constexpr int kMostGain = 64;
@@ -223,11 +235,13 @@ struct Fp8Products {
   }
 
   template <class Result>
-  __device__ static uint4 rescaled(uint4 pairs, float factor) {
-    if constexpr (std::is_same_v<Element, __half>) return pairs;
-    const auto convert = [factor](std::uint32_t pair) {
+  __device__ static uint4 rescaled(uint4 pairs, float factor, std::uint32_t signs) {
+    const std::uint32_t factors = pack_pair<Element>(factor, factor) ^ signs;
+    const auto convert = [&](std::uint32_t pair) {
+      if constexpr (std::is_same_v<Element, __half>) return pair ^ signs;
+      asm("mul.rn.bf16x2 %0, %0, %1;" : "+r"(pair) : "r"(factors));
       const float2 values = unpack_pair<Element>(pair);
-      return pack_pair<Result>(values.x * factor, values.y * factor);
+      return std::is_same_v<Result, Element> ? pair : pack_pair<Result>(values.x, values.y);
     };
     return {convert(pairs.x), convert(pairs.y), convert(pairs.z), convert(pairs.w)};
   }

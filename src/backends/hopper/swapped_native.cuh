@@ -24,8 +24,9 @@ struct NativeProducts {
   __device__ static int first_key(int warp) { return warp * 16 + lane_index() / 4; }
   __device__ static float cache_scale(const DecodeParams& /*params*/) { return 1; }
 
-  __device__ static void prepare_queries(QueryTile /*queries*/, float /*scale*/,
-                                         float* /*row_scales*/, int /*warp*/) {
+  template <class SetScale>
+  __device__ static void prepare_queries(QueryTile /*queries*/, float /*scale*/, int /*warp*/,
+                                         SetScale /*set_scale*/) {
     fence_async_proxy();
   }
 

@@ -1,6 +1,6 @@
 // The running softmax of decode_swapped.cuh. A row's scores are spread over the whole warpgroup,
-// so its maximum is costly to find. The warpgroup therefore only votes on whether any score has
-// passed its row's maximum by a margin, and mostly none has.
+// so its maximum is costly to find. The weights are therefore first taken against the old maxima,
+// and the warpgroup only votes on whether any came out too large. Mostly none has.
 //
 // A row's results depend on its own scores alone, so they have the same bits for every kRows.
 #pragma once
@@ -35,11 +35,14 @@ class SwappedSoftmax {
     __device__ float lse(int row) const { return log_sum(maxima[row], total(row)); }
   };
 
-  struct Scratch {
-    float4 highest[kRows];  // For each warp.
-    float maxima[kWarpgroupWarps]
-                [kRows];      // In powers of two. A copy for each warp saves a barrier.
-    float row_scales[kRows];  // From products to powers of two.
+  struct alignas(8) RowState {
+    float scale;    // From products to powers of two.
+    float maximum;  // In powers of two.
+  };
+
+  struct alignas(16) Scratch {
+    float4 highest[kRows];                  // For each warp.
+    RowState rows[kWarpgroupWarps][kRows];  // A copy for each warp saves a barrier.
     KeySet visible[kRows];
     typename ValueScaler::Scratch value_scaler;
   };
@@ -54,9 +57,18 @@ class SwappedSoftmax {
         masked_tiles_(warp_uniform(tile_count(piece) - open_tiles(params, piece, first_row))) {
 #pragma unroll
     for (int base = 0; base < kRows; base += kWarpThreads) {
-      scratch_.maxima[warp_][(base + lane_index()) % kRows] = kLowestMaximum;
+      RowState& state = scratch_.rows[warp_][(base + lane_index()) % kRows];
+      if constexpr (!Products::kScalesRows) state.scale = params.scale_log2;
+      state.maximum = kLowestMaximum;
     }
     __syncwarp();
+  }
+
+  __device__ bool has_begun() const { return !is_first_tile_; }
+
+  // For eight lanes. A barrier must follow.
+  __device__ void set_scale(int row, float scale) {
+    scratch_.rows[lane_index() % kWarpgroupWarps][row].scale = scale;
   }
 
   // Needs no keys, so it can be done while they load.
@@ -71,43 +83,36 @@ class SwappedSoftmax {
     sync_threads(kScorerBarrier, kWarpgroupThreads);
   }
 
-  // Turns products into weights.
+  // Turns products into weights, and writes them to `panel`.
   __device__ void weigh(float (&scores)[Layout::kValues], int tiles_left, KeySet present,
-                        typename Products::KeyTile keys, Weights& weights) {
-    Layout::for_rows([&](int slot, int row) {
-      const float scale = Products::kScalesRows ? scratch_.row_scales[row] : params_.scale_log2;
-      scores[Layout::value_at(slot, 0)] *= scale;
-      scores[Layout::value_at(slot, 1)] *= scale;
-    });
+                        typename Products::KeyTile keys, Weights& weights, std::uint32_t panel) {
     if (const bool open = is_open(tiles_left);
         __any_sync(kAllLanes, !open | (present != kAllKeys))) {
       mask(scores, open, present);
     }
-
-    bool is_too_high = value_scaler_.read(keys, warp_);
-    Layout::for_rows([&](int slot, int row) {
-      is_too_high |= passes(highest_of(scores, slot), scratch_.maxima[warp_][row]);
-    });
-    const bool rescales =
-        __any_sync(kAllLanes, any_thread(is_too_high, kScorerBarrier, kWarpgroupThreads));
-    if (rescales) raise_maxima(scores, weights);
-    if (warp_ == 0) weights.rescales = rescales;
-    value_scaler_.share(weights.value_scales, warp_);
-
-    Layout::for_rows([&](int slot, int row) {
-      const float maximum = scratch_.maxima[warp_][row];
-      float& first = scores[Layout::value_at(slot, 0)];
-      float& second = scores[Layout::value_at(slot, 1)];
-      first = fast_exp2(__fsub_rn(first, maximum));
-      second = fast_exp2(__fsub_rn(second, maximum));
-      totals_[slot] += first + second;
-    });
+    const bool has_large_values = value_scaler_.read(keys, warp_);
+    float sums[Layout::kThreadRows];
+    bool rescales = is_first_tile_;
+    if (!is_first_tile_) {
+      write_weights(scores, sums, weights, panel);
+      float all = 0;
+      for (const float sum : sums) all = fmaxf(all, sum);
+      rescales = __any_sync(kAllLanes, any_thread(has_large_values | (all > kSuspectWeight),
+                                                  kScorerBarrier, kWarpgroupThreads));
+    }
+    if (rescales) {
+      raise_maxima(scores, weights);
+      write_weights(scores, sums, weights, panel);
+    }
+    is_first_tile_ = false;
+    weights.rescales = rescales;
+    Layout::for_rows([&](int slot, int /*row*/) { totals_[slot] += sums[slot]; });
   }
 
   __device__ void finish(Weights& weights, float cache_scale) {
     Layout::reduce_keys(totals_, weights.totals, warp_, [](float a, float b) { return a + b; });
     if (const int row = warp_ * kWarpThreads + lane_index(); row < kRows) {
-      weights.maxima[row] = scratch_.maxima[warp_][row];
+      weights.maxima[row] = scratch_.rows[warp_][row].maximum;
       weights.value_factor = cache_scale * value_scaler_.unit();
     }
   }
@@ -115,15 +120,34 @@ class SwappedSoftmax {
  private:
   // bfloat16 has so few bits that a dominant key needs its weight to be exactly 1.
   static constexpr float kMargin = std::is_same_v<typename Products::Operand, __half> ? 8 : 0;
+  // Below 2^kMargin, so that a row that must rise never depends on another's vote.
+  static constexpr float kSuspectWeight = 0.99F * (1 << static_cast<int>(kMargin));
 
   __device__ bool is_open(int tiles_left) const { return tiles_left > masked_tiles_; }
 
-  __device__ static bool passes(float score, float maximum) {
-    return __fsub_rn(score, kMargin) > maximum;
-  }
-
-  __device__ static float highest_of(const float (&scores)[Layout::kValues], int slot) {
-    return fmaxf(scores[Layout::value_at(slot, 0)], scores[Layout::value_at(slot, 1)]);
+  __device__ void write_weights(const float (&scores)[Layout::kValues],
+                                float (&sums)[Layout::kThreadRows], Weights& weights,
+                                std::uint32_t panel) const {
+    using Slab = SwappedLayout<16>;  // At a time, or all rows' states would be in registers.
+#pragma unroll
+    for (int slab = 0; slab < kRows / 16; ++slab) {
+      float powers[Slab::kValues];
+      Slab::for_rows([&](int slot, int row) {
+        const RowState state = scratch_.rows[warp_][16 * slab + row];
+#pragma unroll
+        for (int half = 0; half < 2; ++half) {
+          const int i = Slab::value_at(slot, half);
+          powers[i] =
+              fast_exp2(fmaf(scores[slab * Slab::kValues + i], state.scale, -state.maximum));
+        }
+        sums[slab * Slab::kThreadRows + slot] =
+            powers[Slab::value_at(slot, 0)] + powers[Slab::value_at(slot, 1)];
+      });
+      Slab::store_transposed<typename Products::Operand>(powers, warp_, [&](int row, int index) {
+        return panel + swizzled(16 * slab + row, index);
+      });
+    }
+    value_scaler_.share(weights.value_scales, warp_);
   }
 
   __device__ void mask(float (&scores)[Layout::kValues], bool is_open, KeySet present) const {
@@ -140,7 +164,9 @@ class SwappedSoftmax {
 
   __device__ void raise_maxima(const float (&scores)[Layout::kValues], Weights& weights) {
     float highest[Layout::kThreadRows];
-    Layout::for_rows([&](int slot, int /*row*/) { highest[slot] = highest_of(scores, slot); });
+    Layout::for_rows([&](int slot, int /*row*/) {
+      highest[slot] = fmaxf(scores[Layout::value_at(slot, 0)], scores[Layout::value_at(slot, 1)]);
+    });
     Layout::reduce_keys(highest, scratch_.highest, warp_,
                         [](float a, float b) { return fmaxf(a, b); });
     value_scaler_.propose(scratch_.value_scaler, warp_);
@@ -152,16 +178,17 @@ class SwappedSoftmax {
     for (int base = 0; base < kRows; base += kWarpThreads) {
       const int own_row = (base + lane_index()) % kRows;
       const float4 warps = scratch_.highest[own_row];
-      const float candidate = fmaxf(fmaxf(warps.x, warps.y), fmaxf(warps.z, warps.w));
-      const float old = scratch_.maxima[warp_][own_row];
-      const float maximum = passes(candidate, old) ? candidate : old;
+      const auto [scale, old] = scratch_.rows[warp_][own_row];
+      const float candidate =
+          __fmul_rn(fmaxf(fmaxf(warps.x, warps.y), fmaxf(warps.z, warps.w)), scale);
+      const float maximum = candidate > old + kMargin ? candidate : old;
       const float factor = fast_exp2(old - maximum);
       Layout::for_rows([&](int slot, int row) {
         if (slot / 8 * kWarpThreads == base) {
           totals_[slot] = __fmul_rn(totals_[slot], __shfl_sync(kAllLanes, factor, row));
         }
       });
-      scratch_.maxima[warp_][own_row] = maximum;
+      scratch_.rows[warp_][own_row].maximum = maximum;
       if (warp_ == 0) weights.factors[own_row] = factor * value_factor;
     }
     __syncwarp();
@@ -173,12 +200,15 @@ class SwappedSoftmax {
   const int first_row_;
   const int warp_;
   const int masked_tiles_;  // The last ones.
+  bool is_first_tile_ = true;
   ValueScaler value_scaler_;
   float totals_[Layout::kThreadRows] = {};  // Over this thread's keys alone.
 };
 
 // The ValueScaler of formats whose values need no scale of their own.
 struct UnscaledValues {
+  static constexpr int kRegisters = 0;
+
   struct Scales {};
   struct Scratch {};
 

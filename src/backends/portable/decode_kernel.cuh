@@ -104,7 +104,7 @@ class DecodeWarp {
   __device__ void write_rows() {
 #pragma unroll
     for (int half = 0; half < 2; ++half) {
-      const bool valid = row(half) < piece_.rows;
+      const bool valid = row(half) < params_.live_rows(piece_);
       const float lse = rows_.finish(half, cache_mantissa());
       if (valid && side_ == 0 && quad_lane() == 0) *params_.lse_of(piece_, row(half)) = lse;
       auto* out = reinterpret_cast<Chunk*>(params_.out_row(piece_, row(half)));
@@ -121,7 +121,7 @@ class DecodeWarp {
 
   // Straight into the layout of a left operand. Rows past the piece's last repeat it.
   __device__ void load_queries(int half) {
-    const int index = piece_.first_row + min(row(half), piece_.rows - 1);
+    const int index = piece_.first_row + min(row(half), params_.live_rows(piece_) - 1);
     const auto first_pair = [&](const RowTensor& tensor) {
       return reinterpret_cast<const std::uint32_t*>(tensor.row(index, params_.heads)) +
              side_ * kSquare / 2 + quad_lane();
@@ -181,7 +181,7 @@ __global__ void __launch_bounds__(decode_threads(kMostDecodeRows), 1)
 
   int stage = 0;
   while (true) {
-    if (threadIdx.x == 0) params.report_if_dropped(*piece);
+    if (threadIdx.x == 0) params.report_if_cut_short(*piece);
     const int rows = uniform(params.live_rows(*piece));
     if (rows > 0) {
       const bool has_rows = warp / 2 * kSquare < rows;
