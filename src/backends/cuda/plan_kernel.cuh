@@ -24,6 +24,7 @@ struct UnitRecord {
   int request;
   int keys;
   int first_quantum;  // Where its keys start on the line of costs.
+  int first_partition;
   int first_piece;
   int first_split_piece;
   int partial_row;
@@ -141,11 +142,12 @@ class BlockPlanner {
   __device__ static int owner(const Record* records, int count, int Record::*first, int index) {
     int low = 0;
 #pragma unroll 1
-    for (int high = count; high - low > 1;) {
-      const int middle = (low + high) >> 1;
-      const bool is_before = records[middle].*first <= index;
-      low = is_before ? middle : low;
-      high = is_before ? high : middle;
+    for (int step = 1 << ((31 - __clz(count)) & ~1); step > 0; step >>= 2) {
+      int passed = 0;  // Three reads at once halve the number of steps.
+#pragma unroll
+      for (int i = 1; i < 4; ++i)
+        passed += low + i * step < count && records[low + i * step].*first <= index;
+      low += passed * step;
     }
     return low;
   }
@@ -305,11 +307,13 @@ class BlockPlanner {
     if (!cuts_the_line_) share_ = shared_.whole_share;
   }
 
-  __device__ int parts_of(const UnitRecord& record) const {
+  __device__ int parts_of(UnitRecord& record) const {
     if (params_.invariant) return invariant_parts(record.request);
     if (params_.force_splits != 0) return params_.force_splits;
-    const unsigned lead = cuts_the_line_ ? record.first_quantum % share_ : 0;
-    return static_cast<int>(ceil_div(lead + quanta(record.keys), share_));
+    const unsigned begin = cuts_the_line_ ? record.first_quantum : 0;
+    record.first_partition = static_cast<int>(begin / share_);
+    return static_cast<int>((begin + quanta(record.keys) - 1) / share_) - record.first_partition +
+           1;
   }
 
   __device__ void count_parts() {
@@ -337,7 +341,7 @@ class BlockPlanner {
     unsigned begin;
     unsigned end;
     if (cuts_the_line_) {
-      partition = record.first_quantum / share_ + part;
+      partition = record.first_partition + part;
       end = (partition + 1) * share_ - record.first_quantum;
       begin = part == 0 ? 0 : end - share_;
     } else {

@@ -59,7 +59,7 @@ __device__ inline float fast_reciprocal(float value) {
 
 // What normalises a row whose weights add up to `total`; an empty row stays zero.
 __device__ inline float reciprocal_or_zero(float total) {
-  return total == 0 ? 0 : fast_reciprocal(total);
+  return fast_reciprocal(total == 0 ? kInfinity : total);
 }
 
 // The LSE of a row whose weights, relative to 2^maximum, add up to `total`.

@@ -22,6 +22,15 @@ class Barrier {
     asm volatile("mbarrier.arrive.shared::cta.b64 _, [%0];" ::"r"(address()) : "memory");
   }
 
+  // Predicated, since a branch among running wgmma instructions would serialise them.
+  __device__ void arrive_if(bool condition) {
+    asm volatile(
+        "{ .reg .pred go; setp.ne.b32 go, %1, 0; @go mbarrier.arrive.shared::cta.b64 _, [%0]; }" ::
+            "r"(address()),
+        "r"(int{condition})
+        : "memory");
+  }
+
   __device__ void arrive_expecting(int bytes) {
     asm volatile("mbarrier.arrive.expect_tx.shared::cta.b64 _, [%0], %1;" ::"r"(address()),
                  "r"(bytes)

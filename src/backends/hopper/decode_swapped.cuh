@@ -59,9 +59,8 @@ struct SwappedDecode {
 
   __device__ static void score(const PagedDecodeParams& paged, Shared& shared, int warp) {
     const DecodeParams& params = paged.decode;
-    const auto hand_over = [&](unsigned tile) {
-      __syncwarp();
-      if (elect_one()) shared.weight_ring.filled[tile % kWeightSlots].arrive();
+    const auto hand_over = [&](unsigned tile, bool condition) {
+      shared.weight_ring.filled[tile % kWeightSlots].arrive_if(condition & (lane_index() == 0));
     };
     unsigned all_tiles = 0;
     const float cache_scale = Products::cache_scale(params);
@@ -80,9 +79,11 @@ struct SwappedDecode {
         const auto key_tile = shared.key_tile(keys.slot);
         if constexpr (Shared::KeyTile::kIsNative) fence_keys(paged, left == 1);
         float scores[Layout::kValues];
-        Products::score(scores, key_tile, query_tile, warp);
+        Products::score(scores, key_tile, query_tile, warp, [&](int index) {
+          if (kSumsLate && index % 2 == 0)
+            hand_over(all_tiles - 1, softmax.has_begun() & (index == 8));
+        });
         if (left == 1) shared.query_ring().release(queries.slot);
-        if (kSumsLate && softmax.has_begun()) hand_over(all_tiles - 1);
 
         const auto at = RingCursor<kWeightSlots>::after(all_tiles);
         shared.weight_ring.wait_until_empty(at);
@@ -90,7 +91,8 @@ struct SwappedDecode {
                       shared.weights[at.slot], shared_address(shared.weight_panels[at.slot]));
         if (left == 1) softmax.finish(shared.weights[at.slot], cache_scale);
         fence_async_proxy();
-        if (!kSumsLate || left == 1) hand_over(all_tiles);
+        __syncwarp();
+        hand_over(all_tiles, !kSumsLate || left == 1);
       }
       if (warp_uniform(piece.next == Piece::kNone)) return;
     }

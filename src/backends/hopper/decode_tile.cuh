@@ -18,6 +18,14 @@ constexpr int kPanelChunks = kPanelRowBytes / kChunkBytes;
 constexpr int kPanelSteps = kPanelColumns / kProductDepth;
 constexpr int kCopyRows = kWarpThreads / kPanelChunks;  // A warp copies these at once.
 
+// A row's maximum moves only when a score passes it by this many powers of two, which float16 can
+// still hold. Weights are thus first taken against the old maxima, and rarely have to be taken
+// again.
+constexpr int kRescaleMargin = 15;
+
+// Below 2^margin, so that whether a row's maximum moves never depends on the rows beside it.
+constexpr float suspect_weight(int margin) { return 0.99F * static_cast<float>(1 << margin); }
+
 // The row of a warp's kCopyRows that this lane helps to copy.
 __device__ inline int lane_copy_row() { return lane_index() / kPanelChunks; }
 

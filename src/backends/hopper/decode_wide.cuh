@@ -24,9 +24,7 @@ struct WideDecode {
   static constexpr int kPanels = DecodeTile::kLatentPanels;
   static constexpr int kPanelValues = kPanelColumns / 2;  // Of an accumulator, in a thread.
 
-  // A row's maximum moves only when a score passes it by this many powers of two, which spares
-  // most rescales. The margin is small, so that a dominant key still gets a weight of exactly 1.
-  static constexpr float kRescaleMargin = 2;
+  static constexpr float kSuspectWeight = suspect_weight(kRescaleMargin);
 
   enum NamedBarrier { kScorer = 1, kSummer, kRescale, kMultiply = kRescale + kSlots };
 
@@ -161,7 +159,7 @@ struct WideDecode {
           score(scores, shared_.key_tile(at.slot), tile > 0, previous);
           if (tile > 0) this->release(previous);
           if (!is_open) mask(scores, piece, tile, at.slot);
-          share_weights(scores, at.slot);
+          share_weights(scores, at.slot, tile == 0);
           pin(sums_);
           begin_products();
           this->add_values(sums_, shared_.key_tile(at.slot), kPanels - 1);
@@ -258,27 +256,51 @@ struct WideDecode {
       float highest = fmaxf(even, odd);
       highest = fmaxf(highest, __shfl_xor_sync(kAllLanes, highest, 1));
       highest = fmaxf(highest, __shfl_xor_sync(kAllLanes, highest, 2));
-      highest *= params_.decode.scale_log2;
+      highest = __fmul_rn(highest, params_.decode.scale_log2);
       const float maximum = highest > maxima_[half] + kRescaleMargin ? highest : maxima_[half];
       const float factor = fast_exp2(maxima_[half] - maximum);
       maxima_[half] = maximum;
-      totals_[half] *= factor;
+      totals_[half] = __fmul_rn(totals_[half], factor);
       return factor;
     }
 
-    __device__ void share_weights(float (&scores)[kPanelValues], int slot) {
+    // Returns the sums of this thread's weights for its two rows.
+    __device__ float2 write_weights(const float (&scores)[kPanelValues], int slot) const {
+      const std::uint32_t corner = this->first_block(shared_.key_tile(slot));
+      float sums[2] = {};
+#pragma unroll
+      for (int step = 0; step < kPanelSteps; ++step) {
+        std::uint32_t pairs[4];
+#pragma unroll
+        for (int i = 0; i < 4; ++i) {
+          const auto weight = [&](int column) {
+            return fast_exp2(fmaf(scores[8 * step + 2 * i + column], params_.decode.scale_log2,
+                                  -maxima_[i % 2]));
+          };
+          const float2 weights{weight(0), weight(1)};
+          sums[i % 2] += weights.x + weights.y;
+          pairs[i] = pack_pair<Element>(weights.x, weights.y);
+        }
+        store_matrices(this->block_at(corner, DecodeTile::kRotaryPanel, step), pairs);
+      }
+      return {sums[0], sums[1]};
+    }
+
+    __device__ void share_weights(const float (&scores)[kPanelValues], int slot, bool is_first) {
       // No warp may overwrite the rotary keys before all have scored them.
       sync_threads(kScorer, kWarpgroupThreads);
-      const float2 factors{raise_maximum(scores, 0), raise_maximum(scores, 1)};
+      float2 factors{1, 1};
+      float2 totals{kInfinity, kInfinity};
+      if (!is_first) totals = write_weights(scores, slot);
+      if (__any_sync(kAllLanes, fmaxf(totals.x, totals.y) > kSuspectWeight)) {
+        factors = {raise_maximum(scores, 0), raise_maximum(scores, 1)};
+        totals = write_weights(scores, slot);
+        this->scale(sums_, factors);
+      }
+      totals_[0] += totals.x;
+      totals_[1] += totals.y;
       if (lane_index() % 4 == 0) shared_.rescales[slot][this->quad()] = factors;
       arrive_threads(kRescale + slot, 2 * kWarpgroupThreads);
-#pragma unroll
-      for (int i = 0; i < kPanelValues; ++i) {
-        scores[i] = fast_exp2(scores[i] * params_.decode.scale_log2 - maxima_[i / 2 % 2]);
-        totals_[i / 2 % 2] += scores[i];
-      }
-      this->store_panels(scores, shared_.key_tile(slot), DecodeTile::kRotaryPanel);
-      this->scale(sums_, factors);
       fence_async_proxy();
       __syncwarp();  // A warp's products read only its own rows of the weights.
     }
@@ -301,8 +323,8 @@ struct WideDecode {
       }
       wait_for_products();
       pin(sums_);
-      this->scale(sums_, factors);
       sync_threads(kScorer, kWarpgroupThreads);
+      this->scale(sums_, shared_.normalisers[slot][this->quad()]);
       this->store_panels(sums_, shared_.key_tile(slot), kPanels - 1);
       this->template write_results<kPanels - 1, 1>(piece, slot);
     }

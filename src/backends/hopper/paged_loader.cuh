@@ -88,6 +88,7 @@ class PagedLoader {
  private:
   using KeyTile = typename Shared::KeyTile;
   static constexpr int kWarpKeys = kTileKeys / kWarpgroupWarps;
+  static constexpr unsigned kWholeGroup = (1U << kGroupRows) - 1;
   static constexpr int kWarpGroups = kWarpKeys / kGroupRows;
 
   __device__ int own_key(int tile_begin) const {
@@ -141,6 +142,9 @@ class PagedLoader {
       if (may_end_box >> last_lane & 1) {
         ++boxes;
         load_box(tile, group, place_of(place, group * kGroupRows), filled);
+      } else if (!KeyTile::kIsNative && (~present >> group * kGroupRows & kWholeGroup) == 0) {
+        ++boxes;
+        load_rows(tile, group, place, filled);
       } else {
         copy_group(tile, group, place);
       }
@@ -169,6 +173,18 @@ class PagedLoader {
       target.load(params_.cache_map, first.offset, first.page);
     } else {
       target.load(params_.decode.key_row(first), KeyTile::kBoxBytes);
+    }
+  }
+
+  // FP8 rows are not swizzled, so the copy engine can take them one by one too.
+  __device__ void load_rows(KeyTile tile, int group, KeyPlace place, Barrier& filled) const {
+    if constexpr (!KeyTile::kIsNative) {
+      if (const int lane = lane_index(); lane / kGroupRows == group) {
+        const BoxTarget target{tile.row(warp_ * kWarpKeys + lane), filled, CachePolicy::reused(),
+                               false};
+        target.load(params_.decode.key_row(place), KeyTile::kRowBytes);
+      }
+      __syncwarp();
     }
   }
 

@@ -31,7 +31,8 @@ struct Fp8Products {
     return KeyTile::kHasBlocks ? 1 : *params.cache_scale;
   }
 
-  // Rewrites the queries in place for widen_keys(). Eight lanes share a row.
+  // Rewrites the queries in place for widen_keys(). Two quads of lanes share a row, and
+  // neighbouring quads take neighbouring rows, whose chunks lie in other banks.
   template <class SetScale>
   __device__ static void prepare_queries(QueryTile queries, float scale, int warp,
                                          SetScale set_scale) {
@@ -39,12 +40,12 @@ struct Fp8Products {
     // The softmax needs a positive scale.
     const std::uint32_t signs = scale < 0 ? 0x80008000U : 0;
     constexpr int kRuns = 5;  // Of 16 columns. The last is rotary, which two lanes hold alike.
-    const unsigned index = lane_index() % kPanelChunks;
+    const unsigned index = lane_index();
 #pragma unroll 1
     for (int base = warp * kCopyRows; base < kRows; base += kWarpgroupWarps * kCopyRows) {
-      const int row = base + lane_copy_row();
+      const int row = base + index / 16 * 2 + index / 4 % 2;
       const auto chunk = [&](int run, int half) {
-        const int panel = run < kRuns - 1 ? 2 * run + index / 4 : QueryTile::kRotaryPanel;
+        const int panel = run < kRuns - 1 ? 2 * run + index / 8 % 2 : QueryTile::kRotaryPanel;
         return queries.chunk(row, panel, index % 4 * 2 + half);
       };
       uint4 runs[kRuns][2];
@@ -73,8 +74,10 @@ struct Fp8Products {
   }
 
   // While a panel of keys is multiplied, the next is widened and the one after that is read.
+  // `start_summers` is called where the tensor cores begin to have time for them.
+  template <class Start>
   __device__ static void score(float (&scores)[Layout::kValues], KeyTile keys, QueryTile queries,
-                               int warp) {
+                               int warp, Start start_summers) {
     constexpr int kBytePanels = QueryTile::kLatentPanels + (KeyTile::kHasBlocks ? 0 : 1);
     constexpr int kBlockPanels = KeyTile::kBlockColumns / kPanelColumns;
     const std::uint32_t matrices = keys.matrices(warp);
@@ -111,6 +114,7 @@ struct Fp8Products {
       if constexpr (KeyTile::kHasBlocks) {
         if (index == 0) steps.read(keys, warp);
       }
+      start_summers(index);
       wait_for_products<1>();
     }
     wait_for_products();
@@ -120,7 +124,8 @@ struct Fp8Products {
   __device__ static void add_values(float (&sums)[kSumTiles][Layout::kValues], KeyTile keys,
                                     std::uint32_t weights,
                                     const typename ValueScaler::Scales& scales, int warp) {
-    constexpr int kTiles = kRows < 64 ? kSumTiles : 2;  // Widened at once; registers are the limit.
+    constexpr int kTiles = kRows < 64 ? kSumTiles : 2;  // Widened at once. At 64 rows there are no
+    // registers for more, nor for reading ahead.
     constexpr int kRounds = kSumTiles / kTiles;
     const std::uint32_t matrices = keys.matrices(0) + warp * kPanelColumns;
     std::uint32_t bytes[kTiles / 2][4];
@@ -132,19 +137,20 @@ struct Fp8Products {
       }
     };
     std::uint32_t operands[2][kTiles][4];
-    read(0);
+    if (kRounds == 1) read(0);
     pin(sums);
 #pragma unroll
     for (int i = 0; i < kPanelSteps * kRounds; ++i) {
       const int step = i / kRounds;
       const int first = i % kRounds * kTiles;
       auto& operand = operands[i % 2];
+      if (kRounds > 1) read(i);
 #pragma unroll
       for (int tile = 0; tile < kTiles; ++tile) {
         widen_values(operand[tile], bytes[tile / 2][tile % 2 * 2],
                      bytes[tile / 2][tile % 2 * 2 + 1]);
       }
-      if (i + 1 < kPanelSteps * kRounds) read(i + 1);
+      if (kRounds == 1 && i + 1 < kPanelSteps) read(i + 1);
       if constexpr (KeyTile::kHasBlocks) {
         const uint2 pairs = scales.pairs(warp * kPanelColumns / KeyTile::kBlockColumns, step);
 #pragma unroll
@@ -227,7 +233,7 @@ struct Fp8Products {
     constexpr int kTarget = 14;
     constexpr int kMostGain = 64;
     int field = __bfloat16_as_ushort(__hmax(largest.x, largest.y)) >> 7;
-    for (int step = 1; step < kPanelChunks; step *= 2) {
+    for (const int step : {1, 2, 8}) {
       field = max(field, __shfl_xor_sync(kAllLanes, field, step));
     }
     const int gain = min(kOne + kTarget - field, kMostGain);

@@ -30,8 +30,9 @@ struct NativeProducts {
     fence_async_proxy();
   }
 
+  template <class Start>
   __device__ static void score(float (&scores)[Layout::kValues], KeyTile keys, QueryTile queries,
-                               int /*warp*/) {
+                               int /*warp*/, Start /*start_summers*/) {
     begin_products();
 #pragma unroll
     for (int i = 0; i < (KeyTile::kLatentPanels + 1) * kPanelSteps; ++i) {

@@ -66,7 +66,7 @@ class SwappedSoftmax {
 
   __device__ bool has_begun() const { return !is_first_tile_; }
 
-  // For eight lanes. A barrier must follow.
+  // For a quad of lanes. A barrier must follow.
   __device__ void set_scale(int row, float scale) {
     scratch_.rows[lane_index() % kWarpgroupWarps][row].scale = scale;
   }
@@ -118,10 +118,10 @@ class SwappedSoftmax {
   }
 
  private:
-  // bfloat16 has so few bits that a dominant key needs its weight to be exactly 1.
-  static constexpr float kMargin = std::is_same_v<typename Products::Operand, __half> ? 8 : 0;
-  // Below 2^kMargin, so that a row that must rise never depends on another's vote.
-  static constexpr float kSuspectWeight = 0.99F * (1 << static_cast<int>(kMargin));
+  // Memory limits a 16-bit cache here, which leaves time to give a dominant key a weight of
+  // exactly 1.
+  static constexpr int kMargin = Products::KeyTile::kIsNative ? 0 : kRescaleMargin;
+  static constexpr float kSuspectWeight = suspect_weight(kMargin);
 
   __device__ bool is_open(int tiles_left) const { return tiles_left > masked_tiles_; }
 
