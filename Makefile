@@ -7,6 +7,8 @@ VENV ?= .venv
 # that are 8.0 or later.
 CHIPS ?= $(sort $(shell nvidia-smi --query-gpu=compute_cap --format=csv,noheader 2>/dev/null \
                         | grep -Ex '([89]|[0-9]{2})\.[0-9]' | tr -d .))
+# ON fails the build if this nvcc makes a slow Hopper kernel.
+CHECK_PTXAS ?= OFF
 
 export PATH := $(abspath $(VENV))/bin:$(PATH)
 pip_install := $(VENV)/bin/python -m pip install --no-compile --constraint constraints.txt
@@ -37,6 +39,7 @@ install: tools
 	  -C build-dir=$(build_dir) -C build.targets=_core \
 	  -C cmake.define.LATENTIA_TESTS=$(if $(filter run,$(MAKECMDGOALS)),OFF,ON) \
 	  -C cmake.define.CMAKE_EXPORT_COMPILE_COMMANDS=ON \
+	  -C cmake.define.LATENTIA_CHECK_PTXAS=$(CHECK_PTXAS) \
 	  -C cmake.define.LATENTIA_CUDA=$(if $(CHIPS),AUTO,OFF) \
 	  -C 'cmake.define.LATENTIA_CUDA_ARCHITECTURES=$(subst $() ,;,$(strip $(CHIPS)))'
 
