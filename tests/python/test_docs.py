@@ -1,4 +1,4 @@
-"""Runs the examples of the pages under docs/, and examples/generate.py."""
+"""Runs the examples of the README and of the pages under docs/, and examples/generate.py."""
 
 import functools
 import re
@@ -32,6 +32,14 @@ def folder(tmp_path_factory):
     words.pre_tokenizer = tokenizers.pre_tokenizers.Whitespace()
     transformers.PreTrainedTokenizerFast(tokenizer_object=words).save_pretrained(path)
     return path
+
+
+def test_readme():
+    assert run_page("../README.md")["out"].shape == (1, 16, 512)
+
+
+def test_models_page():
+    assert run_page("models.md")["config"].heads == 16
 
 
 def test_attention_page():
