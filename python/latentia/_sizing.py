@@ -40,10 +40,8 @@ class Budget:
     """The latent and indexer pools' shares of the bytes. By default both hold as many tokens."""
 
     def __post_init__(self) -> None:
-        if (
-            sum(x is not None for x in (self.memory_fraction, self.total_bytes, self.cache_bytes))
-            > 1
-        ):
+        amounts = self.memory_fraction, self.total_bytes, self.cache_bytes
+        if sum(amount is not None for amount in amounts) > 1:
             raise Error("give only one of memory_fraction, total_bytes and cache_bytes")
         fraction = self.memory_fraction
         if fraction is not None and not (isinstance(fraction, int | float) and 0 < fraction <= 1):

@@ -110,9 +110,8 @@ def flash_mla_with_kvcache(
         )
         attention.plan(q_indptr, cache_seqlens, block_table, max(q_len, 1), causal)
         out, lse = attention.decode(q_latent, q_rope, cache)
-    return out.unflatten(0, (batch, q_len)), _mark_empty(lse).view(
-        batch, q_len, heads
-    ).mT.contiguous()
+    lse = _mark_empty(lse).view(batch, q_len, heads)
+    return out.unflatten(0, (batch, q_len)), lse.mT.contiguous()
 
 
 def flash_mla_sparse_fwd(

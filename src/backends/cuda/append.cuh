@@ -55,7 +55,7 @@ struct AppendParams {
     const std::int64_t slot = slots[token];
     if (slot < 0) return nullptr;
     if (slot < pages * page_size) return cache.at(slot / page_size, slot % page_size);
-    if (threadIdx.x % kWarpThreads == 0) {
+    if (thread_lane() == 0) {
       report(fault, FaultKind::slot, static_cast<int>(token), saturate(slot));
     }
     return nullptr;
@@ -67,7 +67,7 @@ __global__ void __launch_bounds__(kAppendWarps* kWarpThreads)
     append_kernel(const __grid_constant__ AppendParams params) {
   const std::int64_t token = std::int64_t{blockIdx.x} * kAppendWarps + threadIdx.x / kWarpThreads;
   if (token >= params.tokens) return;
-  const int lane = static_cast<int>(threadIdx.x % kWarpThreads);
+  const int lane = thread_lane();
   const RowWriter<Element> row(params.layout, params.cache_row(token));
   const Chunk* latent = params.latent.at(token);
   const int chunks = params.layout.latent_chunks;
@@ -100,10 +100,7 @@ __device__ void normalise(const FusedAppendParams& params, Chunk* latent,
     const Values input(latent[chunk]);
     for (const float value : input.values) squares += value * value;
   }
-  for (int distance = kWarpThreads / 2; distance > 0; distance /= 2) {
-    squares += __shfl_xor_sync(kAllLanes, squares, distance);
-  }
-  const float mean_square = squares / static_cast<float>(chunks * Values::kCount);
+  const float mean_square = warp_sum(squares) / static_cast<float>(chunks * Values::kCount);
   const float factor = rsqrtf(mean_square + params.norm_epsilon);
 
 #pragma unroll 1

@@ -135,8 +135,6 @@ auto merge_kernel(DType dtype) {
   return dtype == DType::bfloat16 ? merge_splits<__nv_bfloat16> : merge_splits<__half>;
 }
 
-bool can_start_early(const DeviceInfo& device) { return device.compute_capability >= 90; }
-
 }  // namespace
 
 std::size_t DecodePlanner::scratch_bytes(const Config& config, const WorkShape& shape) {

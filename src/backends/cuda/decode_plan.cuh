@@ -222,6 +222,8 @@ struct DecodeParams {
   }
 };
 
+inline bool can_start_early(const DeviceInfo& device) { return device.compute_capability >= 90; }
+
 // A decode is params(), the caller's attention kernel over `partitions` workers, then finish().
 // Sparse attention is the same, with plan_sparse() in place of params().
 class DecodePlanner {

@@ -34,6 +34,30 @@ __device__ inline unsigned lane_index() {
   return lane;
 }
 
+// Unlike lane_index(), it lets the compiler move addresses out of loops.
+__device__ inline int thread_lane() { return static_cast<int>(threadIdx.x % kWarpThreads); }
+
+// Tells the compiler that all lanes hold the same value, so that it may use uniform registers and
+// knows that a branch keeps the warp together.
+__device__ inline int warp_uniform(int value) { return __shfl_sync(kAllLanes, value, 0); }
+
+// The largest value of any lane up to this one.
+__device__ inline int warp_running_max(int value) {
+#pragma unroll
+  for (int distance = 1; distance < kWarpThreads; distance *= 2) {
+    value = max(value, __shfl_up_sync(kAllLanes, value, distance));
+  }
+  return value;
+}
+
+__device__ inline float warp_sum(float value) {
+#pragma unroll
+  for (int distance = 1; distance < kWarpThreads; distance *= 2) {
+    value += __shfl_xor_sync(kAllLanes, value, distance);
+  }
+  return value;
+}
+
 // Hides how a pointer was made. Otherwise the compiler folds later constant offsets into the terms
 // that it came from, at a register and a 64-bit addition for each.
 template <class Value>

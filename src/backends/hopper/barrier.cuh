@@ -90,9 +90,6 @@ __device__ inline bool elect_one() {
   return elected != 0;
 }
 
-// Tells the compiler that all lanes hold the same value, so it may use uniform registers.
-__device__ inline int warp_uniform(int value) { return __shfl_sync(kAllLanes, value, 0); }
-
 template <int kRegisters>
 __device__ inline void raise_register_limit() {
   asm volatile("setmaxnreg.inc.sync.aligned.u32 %0;" ::"n"(kRegisters));

@@ -8,8 +8,7 @@
 // Rings   Work (4 slots), queries (1), keys (2) and values (2) each have a full and an empty
 //         barrier a slot. Keys and values are empty once every math warp of the cluster says so.
 // Turns   The math warpgroups take turns at the tensor cores, by named barriers 1 and 2. In its
-// turn
-//         one starts a step's scores and the previous step's values; in the other's, its softmax.
+//         turn one starts a step's scores and the last step's values; in the other's, its softmax.
 #pragma once
 
 #include "backends/hopper/prefill_load.cuh"
@@ -48,7 +47,7 @@ class MathWarp {
         write_rows<Element>(params_, work, warp_, sums, softmax, shared_.output[warp_]);
       }
       __syncwarp();
-      if (lane_index() == 0) shared_.work_ring.empty[item % kWorkSlots].arrive();
+      if (thread_lane() == 0) shared_.work_ring.empty[item % kWorkSlots].arrive();
     }
     if (warpgroup() == 0) take_turn();  // Leaves no barrier half passed.
   }
@@ -126,10 +125,10 @@ class MathWarp {
   }
 
   __device__ void read_queries(Queries& queries) const {
-    const int row = warp_ * kWarpRows + lane_index() % kWarpRows;
+    const int row = warp_ * kWarpRows + thread_lane() % kWarpRows;
 #pragma unroll
     for (int product = 0; product < Shape::kHeldProducts; ++product) {
-      const int chunk = product % kPanelProducts * 2 + lane_index() / kWarpRows;
+      const int chunk = product % kPanelProducts * 2 + thread_lane() / kWarpRows;
       load_matrices(
           queries[product],
           shared_address(shared_.queries.bytes[product / kPanelProducts]) + swizzled(row, chunk));
@@ -200,14 +199,14 @@ class MathWarp {
   }
 
   __device__ void release(Ring<kStages>& ring, unsigned use) const {
-    if (lane_index() < params_.cluster_blocks) {
-      arrive_in_block(ring.empty[use % kStages], lane_index());
+    if (thread_lane() < params_.cluster_blocks) {
+      arrive_in_block(ring.empty[use % kStages], thread_lane());
     }
   }
 
   __device__ void release_queries() const {
     __syncwarp();
-    if (lane_index() == 0) shared_.query_ring.empty[0].arrive();
+    if (thread_lane() == 0) shared_.query_ring.empty[0].arrive();
   }
 
   [[nodiscard]] __device__ int warpgroup() const { return warp_ / (kMathWarps / 2); }

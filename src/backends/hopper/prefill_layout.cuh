@@ -123,8 +123,6 @@ struct Shared {
   Barrier ticket_wanted, ticket_sent;
 };
 
-__device__ inline int lane_index() { return static_cast<int>(threadIdx.x % kWarpThreads); }
-
 __device__ inline int cluster_rank(const Params& params) {
   return static_cast<int>(blockIdx.x) & (params.cluster_blocks - 1);
 }

@@ -36,13 +36,13 @@ __device__ void load_queries(const Params& params, Shared<Shape>& shared, const 
 template <class Shape>
 __device__ int draw_ticket(const Params& params, Shared<Shape>& shared, unsigned item) {
   if (cluster_rank(params) != 0) {
-    if (lane_index() == 0) shared.ticket_sent.arrive_expecting(sizeof(int));
+    if (thread_lane() == 0) shared.ticket_sent.arrive_expecting(sizeof(int));
     shared.ticket_sent.wait(item % 2);
     return shared.ticket;
   }
   shared.ticket_wanted.wait(item % 2);
   int ticket = 0;
-  if (lane_index() == 0) {
+  if (thread_lane() == 0) {
     ticket = params.clusters + atomicAdd(params.tickets_drawn, 1);
     if (params.cluster_blocks > 1) send_to_block(shared.ticket, ticket, shared.ticket_sent, 1);
   }
@@ -59,11 +59,11 @@ __device__ void run_schedule(const Params& params, Shared<Shape>& shared) {
     shared.work_ring.wait_until_empty(item);
     if (exists) {
       schedule.describe(ticket, work);
-    } else if (lane_index() == 0) {
+    } else if (thread_lane() == 0) {
       work.steps = Work::kNoMore;
     }
     __syncwarp();
-    if (lane_index() == 0) shared.work_ring.full[item % kWorkSlots].arrive();
+    if (thread_lane() == 0) shared.work_ring.full[item % kWorkSlots].arrive();
     if (!exists) break;
 
     shared.query_ring.wait_until_empty(item);
@@ -73,7 +73,7 @@ __device__ void run_schedule(const Params& params, Shared<Shape>& shared) {
   }
   // Every ticket that exists leads to one draw, so this was the last.
   if (ticket == params.clusters + schedule.tickets() - 1 && cluster_rank(params) == 0 &&
-      lane_index() == 0) {
+      thread_lane() == 0) {
     *params.tickets_drawn = 0;
   }
 }
@@ -134,7 +134,7 @@ __device__ void clear_padding(const Params& params) {
   constexpr int kRowChunks = Shape::kValue * 2 / kChunkBytes;
   const int begin = row_or_zero(params.q_indptr[0], params.q_rows);
   int end = 0;
-  for (int entry = lane_index(); entry <= params.requests; entry += kWarpThreads) {
+  for (int entry = thread_lane(); entry <= params.requests; entry += kWarpThreads) {
     end = max(end, row_or_zero(params.q_indptr[entry], params.q_rows));
   }
   const int used_rows = __reduce_max_sync(kAllLanes, end) - begin;
@@ -143,9 +143,9 @@ __device__ void clear_padding(const Params& params) {
   for (unsigned spare = blockIdx.x; spare < params.q_rows - used_rows; spare += gridDim.x) {
     const std::int64_t row = spare < begin ? spare : spare + used_rows;
 #pragma unroll 1
-    for (int head = lane_index() / kRowChunks; head < params.heads;
+    for (int head = thread_lane() / kRowChunks; head < params.heads;
          head += kWarpThreads / kRowChunks) {
-      const int chunk = lane_index() % kRowChunks;
+      const int chunk = thread_lane() % kRowChunks;
       std::uint16_t* out = params.out + row * params.out_row_stride + head * params.out_head_stride;
       reinterpret_cast<uint4*>(out)[chunk] = uint4{};
       if (chunk == 0) {

@@ -15,7 +15,7 @@ __device__ bool merge_parts(const Params& params, const Work& work, int warp,
   constexpr int kSlotVectors = kMathWarps * kWarpVectors;
   const int first = work.first_slot * kMathWarps + warp;
   const int parts = work.parts;
-  float4* const saved = params.parts + first * kWarpVectors + lane_index();
+  float4* const saved = params.parts + first * kWarpVectors + thread_lane();
 
   float4* const own = saved + work.part * kSlotVectors;
   __stcg(own + kSumVectors * kWarpThreads,
@@ -30,7 +30,7 @@ __device__ bool merge_parts(const Params& params, const Work& work, int warp,
   __syncwarp();
   int finished = 0;
   // The last increment wraps the count to zero for the next launch.
-  if (lane_index() == 0) finished = atomicInc(params.parts_finished + first, parts - 1);
+  if (thread_lane() == 0) finished = atomicInc(params.parts_finished + first, parts - 1);
   if (warp_uniform(finished) != parts - 1) return false;
   __threadfence();
   __syncwarp();
@@ -74,7 +74,7 @@ template <class Element, int kCount>
 __device__ void write_rows(const Params& params, const Work& work, int warp,
                            const float (&sums)[kCount], const Softmax& softmax,
                            Panels<1, kWarpRows>& staging) {
-  const int lane = lane_index();
+  const int lane = thread_lane();
   const std::int64_t first_row = work.first_row + warp * kWarpRows;
   const int foreign_rows = work.foreign_rows - warp * kWarpRows;
   const int head = work.head;

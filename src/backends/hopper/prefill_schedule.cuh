@@ -10,22 +10,6 @@
 
 namespace latentia::detail::hopper::prefill {
 
-__device__ inline int warp_running_max(int value) {
-#pragma unroll
-  for (int distance = 1; distance < kWarpThreads; distance *= 2) {
-    value = max(value, __shfl_up_sync(kAllLanes, value, distance));
-  }
-  return value;
-}
-
-__device__ inline float warp_sum(float value) {
-#pragma unroll
-  for (int distance = 1; distance < kWarpThreads; distance *= 2) {
-    value += __shfl_xor_sync(kAllLanes, value, distance);
-  }
-  return value;
-}
-
 // An indptr entry outside its tensor claims no rows.
 __device__ inline int row_or_zero(int entry, int rows) {
   return entry >= 0 && entry <= rows ? entry : 0;
@@ -63,7 +47,7 @@ class Schedule {
 
   // The lane whose request holds the ticket writes `work`.
   __device__ void describe(int ticket, Work& work) const {
-    const RequestPlan& plan = plans_[lane_index()];
+    const RequestPlan& plan = plans_[thread_lane()];
     unsigned item = ticket - plan.first_ticket;
     if (item >= plan.whole_items + (plan.items - plan.whole_items) * plan.parts) return;
 
@@ -144,7 +128,7 @@ class Schedule {
   // Each request gets the rows that no earlier one has claimed, so that every row has one writer
   // whatever q_indptr holds. A request with a bad kv_indptr gets no keys.
   __device__ Request read_request(int first) {
-    const int index = min(first + lane_index(), params_.requests - 1);
+    const int index = min(first + thread_lane(), params_.requests - 1);
     const int q_begin = params_.q_indptr[index];
     const int q_end = params_.q_indptr[index + 1];
     const int kv_begin = params_.kv_indptr[index];
@@ -158,7 +142,7 @@ class Schedule {
 
     const int begin = max(rows_claimed_, warp_running_max(row_or_zero(q_begin, params_.q_rows)));
     rows_claimed_ = __shfl_sync(kAllLanes, begin, kWarpThreads - 1);
-    const bool exists = first + lane_index() < params_.requests;
+    const bool exists = first + thread_lane() < params_.requests;
     const int q_len = exists ? max(0, row_or_zero(q_end, params_.q_rows) - begin) : 0;
     return {begin, q_len, kv_begin, q_len == 0 || bad_keys ? 0 : kv_end - kv_begin};
   }
@@ -171,7 +155,7 @@ class Schedule {
     for (int other = 0; other < count; ++other) {
       const int other_length = __shfl_sync(kAllLanes, length, other);
       const int other_value = __shfl_sync(kAllLanes, value, other);
-      if (other_length + (other < lane_index() ? 1 : 0) > length) sum += other_value;
+      if (other_length + (other < thread_lane() ? 1 : 0) > length) sum += other_value;
     }
     return sum;
   }
@@ -203,7 +187,7 @@ class Schedule {
   }
 
   __device__ void plan_window() {
-    RequestPlan& plan = plans_[lane_index()];
+    RequestPlan& plan = plans_[thread_lane()];
     const Request request = read_request(next_request_);
     plan.request = request;
     const int items = tiles(request) * params_.heads;

@@ -57,7 +57,7 @@ struct Softmax {
 // Hides a step's columns before `first`.
 template <int kCount>
 __device__ inline void mask_before(float (&scores)[kCount], int first) {
-  const int limit = first - lane_index() % 4 * 2;
+  const int limit = first - thread_lane() % 4 * 2;
 #pragma unroll
   for (int index = 0; index < kCount; ++index) {
     if (column_of(index) < limit) scores[index] = -kInfinity;
@@ -67,7 +67,7 @@ __device__ inline void mask_before(float (&scores)[kCount], int first) {
 // Hides what lies above the diagonal, given how many columns the warp's first row sees.
 template <int kCount>
 __device__ inline void mask_future(float (&scores)[kCount], int visible) {
-  const int limit = visible + lane_index() / 4 - lane_index() % 4 * 2;
+  const int limit = visible + thread_lane() / 4 - thread_lane() % 4 * 2;
 #pragma unroll
   for (int index = 0; index < kCount; ++index) {
     if (column_of(index) - 8 * row_of(index) >= limit) scores[index] = -kInfinity;

@@ -84,21 +84,12 @@ __device__ inline void prefetch_map(const CUtensorMap& map) {
   asm volatile("prefetch.tensormap [%0];" ::"l"(&map) : "memory");
 }
 
-// Starts one box of a three-axis map on its way; `barrier` counts its bytes.
-__device__ inline void load_box(std::uint32_t destination, const CUtensorMap& map, int column,
-                                int middle, int outer, Barrier& barrier, CachePolicy policy) {
-  asm volatile(
-      "cp.async.bulk.tensor.3d.shared::cluster.global.mbarrier::complete_tx::bytes.L2::cache_hint"
-      " [%0], [%1, {%2, %3, %4}], [%5], %6;" ::"r"(destination),
-      "l"(&map), "r"(column), "r"(middle), "r"(outer), "r"(barrier.address()), "l"(policy.bits)
-      : "memory");
-}
-
 // Where a box of a four-axis map begins, from the dense axis outwards. Any may be negative.
 struct BoxCorner {
   int column, row, middle, outer;
 };
 
+// Starts one box on its way; `barrier` counts its bytes.
 __device__ inline void load_box(std::uint32_t destination, const CUtensorMap& map, BoxCorner corner,
                                 Barrier& barrier) {
   asm volatile(

@@ -82,7 +82,7 @@ class PortableDecode final : public DecodeKernel {
         shape_{.blocks = static_cast<unsigned>(work.partitions),
                .threads = decode_threads(kRows),
                .shared_bytes = shared_bytes(context.config, kRows),
-               .start_early = context.device.compute_capability >= 90} {
+               .start_early = can_start_early(context.device)} {
     const Variant& variant = *find_variant(context.config);
     kernel_ = context.config.dtype == DType::bfloat16 ? variant.bfloat16 : variant.float16;
     // Both row counts launch the same function, which has one limit.

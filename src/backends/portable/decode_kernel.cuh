@@ -45,7 +45,7 @@ class DecodeWarp {
         piece_(piece),
         pair_(warp / 2),
         side_(warp % 2),
-        open_limit_(uniform(params.open_limit(piece, pair_ * kSquare))) {
+        open_limit_(warp_uniform(params.open_limit(piece, pair_ * kSquare))) {
     load_queries(0);
     load_queries(1);
   }
@@ -177,16 +177,16 @@ __global__ void __launch_bounds__(decode_threads(kMostDecodeRows), 1)
   wait_for_previous_kernel();
   let_next_kernel_start();
   const Piece* piece = params.plan.first_pieces + blockIdx.x;
-  if (uniform(params.has_work(*piece)) == 0) return;
+  if (warp_uniform(params.has_work(*piece)) == 0) return;
 
   int stage = 0;
   while (true) {
     if (threadIdx.x == 0) params.report_if_cut_short(*piece);
-    const int rows = uniform(params.live_rows(*piece));
+    const int rows = warp_uniform(params.live_rows(*piece));
     if (rows > 0) {
       const bool has_rows = warp / 2 * kSquare < rows;
-      const int begin = uniform(piece->key_begin);
-      const int end = uniform(piece->key_end);
+      const int begin = warp_uniform(piece->key_begin);
+      const int end = warp_uniform(piece->key_end);
       KeyLoader<Element, kLatent, kRope> loader(params, *piece, stages);
       std::uint32_t arriving = begin < end ? loader.copy(stage, begin) : 0;
       Warp share(params, *piece, warp);
@@ -206,7 +206,7 @@ __global__ void __launch_bounds__(decode_threads(kMostDecodeRows), 1)
       }
       if (has_rows) share.write_rows();
     }
-    const int next = uniform(piece->next);
+    const int next = warp_uniform(piece->next);
     if (next == Piece::kNone) return;
     piece = params.plan.pieces + next;
   }

@@ -34,15 +34,6 @@ __device__ inline std::uint32_t bits_between(int begin, int end) {
   return bits_below(end) & ~bits_below(begin);
 }
 
-// The largest value of any lane up to this one.
-__device__ inline int running_maximum(int value) {
-#pragma unroll
-  for (int distance = 1; distance < kWarpThreads; distance *= 2) {
-    value = max(value, __shfl_up_sync(kAllLanes, value, distance));
-  }
-  return value;
-}
-
 // Each warp reads every request's range, so one bad entry misleads no other request. Where ranges
 // overlap, after a fall in q_indptr, the earlier request keeps the rows.
 template <int kRows>
@@ -76,7 +67,7 @@ __device__ PrefillWork find_work(const PrefillGrid& grid) {
       if (!keys_fit) report(grid.fault, FaultKind::kv_indptr, request, keys.end);
     }
 
-    const int end = running_maximum(max(claimed_end, queries_fit ? queries.end : 0));
+    const int end = warp_running_max(max(claimed_end, queries_fit ? queries.end : 0));
     const int end_before = __shfl_up_sync(kAllLanes, end, 1);
     const int begin = max(queries_fit ? queries.begin : end, lane == 0 ? claimed_end : end_before);
     claimed_end = __shfl_sync(kAllLanes, end, kWarpThreads - 1);

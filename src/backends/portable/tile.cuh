@@ -20,13 +20,9 @@ constexpr int kSquare = 16;
 // A lane's share of a square.
 using Fragment = std::uint32_t[4];
 
-// Unlike lane_index(), it lets the compiler move addresses out of the key loops.
-__device__ inline int thread_lane() { return static_cast<int>(threadIdx.x % kWarpThreads); }
-
-// For a value that all lanes share. It tells the compiler that a branch keeps the warp together.
-__device__ inline int uniform(int value) { return __shfl_sync(kAllLanes, value, 0); }
-
-__device__ inline int warp_index() { return uniform(static_cast<int>(threadIdx.x / kWarpThreads)); }
+__device__ inline int warp_index() {
+  return warp_uniform(static_cast<int>(threadIdx.x / kWarpThreads));
+}
 
 constexpr int tile_bytes(int rows, int columns) {
   return ceil_div(columns, kPanelColumns) * rows * kPanelRowBytes;
