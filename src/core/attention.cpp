@@ -85,7 +85,7 @@ class Attention::State {
           {config, dispatcher.device(), regions.decode, fault, regions.sparse});
     }
     decode_index = *dispatcher.choose(Operation::decode, shape);
-    sparse_index = decode_index;
+    sparse_index = *dispatcher.choose_sparse();
     prefill_index = dispatcher.choose(Operation::prefill, shape);
     if (prefill_index) {
       prefill_kernel = registry.prefill[*prefill_index].create(
@@ -171,7 +171,7 @@ class Attention::State {
   std::vector<std::unique_ptr<DecodeKernel>> decode_kernels;  // By place in the registry.
   std::unique_ptr<PrefillKernel> prefill_kernel;
   std::size_t decode_index = 0;
-  std::size_t sparse_index = 0;  // A tile never holds more than one token's heads.
+  std::size_t sparse_index = 0;
   std::optional<std::size_t> prefill_index;
   std::optional<Batch> batch;
   BatchShape shape;

@@ -179,6 +179,10 @@ std::optional<std::size_t> Dispatcher::choose(Operation operation, const BatchSh
   return best;
 }
 
+std::optional<std::size_t> Dispatcher::choose_sparse() const {
+  return by_rule(Operation::decode, config_.heads);
+}
+
 std::vector<std::size_t> Dispatcher::reachable(Operation operation) const {
   // The choice changes only within the rule's range, or at the size of a measured shape.
   std::set<int> q_lens{1, std::numeric_limits<int>::max()};
@@ -189,6 +193,9 @@ std::vector<std::size_t> Dispatcher::reachable(Operation operation) const {
     batches.insert(measured.requests);
   }
   std::set<std::size_t> found;
+  if (const auto index = choose_sparse(); index && operation == Operation::decode) {
+    found.insert(*index);
+  }
   for (const int q_len : q_lens) {
     for (const int requests : batches) {
       if (const auto index = choose(operation, {requests, q_len})) found.insert(*index);

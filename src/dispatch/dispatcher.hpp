@@ -32,7 +32,10 @@ class Dispatcher {
   // It allocates nothing, since every plan calls it.
   [[nodiscard]] std::optional<std::size_t> choose(Operation operation,
                                                   const BatchShape& shape) const;
-  // The kernels that `choose` can return for some shape.
+  // One kernel serves every sparse batch, with a token's heads as its rows. Tables time dense
+  // steps, so the rule decides.
+  [[nodiscard]] std::optional<std::size_t> choose_sparse() const;
+  // The kernels that those two can return.
   [[nodiscard]] std::vector<std::size_t> reachable(Operation operation) const;
   void bar(Operation operation, std::size_t index, const std::string& failure);
 

@@ -216,6 +216,18 @@ TEST(Table, NeverMovesABatchInvariantStepToAnotherBackEnd) {
   EXPECT_EQ(dispatcher.reachable(Operation::decode), (std::vector<std::size_t>{0, 1, 2}));
 }
 
+TEST(Table, LeavesSparseAttentionToTheRule) {
+  const Dispatch dispatch = with_table({
+      R"("rows": 1024, "requests": 1, "microseconds": {"hopper_decode_16": [2], "portable_decode_32": [1]})",
+  });
+  const Registry registry = tiled_registry();
+  const Attention attention(registry, kConfig, {}, dispatch);
+  EXPECT_EQ(attention.decode_kernel(), "portable_decode_32");
+  EXPECT_EQ(attention.sparse_kernel(), "hopper_decode_16");
+  const Dispatcher dispatcher(registry, kConfig, {}, dispatch);
+  EXPECT_EQ(dispatcher.reachable(Operation::decode), (std::vector<std::size_t>{0, 2, 3}));
+}
+
 TEST(Table, EveryChoiceIsAmongTheKernelsThatWereBuilt) {
   const Registry registry = tiled_registry();
   const Dispatch dispatch = with_table({
