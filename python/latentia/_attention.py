@@ -50,6 +50,9 @@ class Attention:
             workspace = torch.empty(size, dtype=torch.uint8, device=self._device)
         self._workspace = workspace
         self._native = _core.Attention(config, self._device, settings, workspace)
+        # Quicker to allocate from than to name a dtype and a device in every call.
+        self._blank_out = torch.empty(0, dtype=config.dtype, device=self._device)
+        self._blank_lse = self._blank_out.float()
         self._planned: tuple[Tensor | None, ...] = ()
         self._handle = new_handle(self)
 
@@ -277,9 +280,9 @@ class Attention:
         # Queries past the limit are about to be refused; they must not run out of memory first.
         tokens = min(_leading_size(queries, name), config.max_tokens)
         if out is None:
-            out = torch.empty(tokens, config.heads, width, dtype=config.dtype, device=self._device)
+            out = self._blank_out.new_empty(tokens, config.heads, width)
         if lse is None:
-            lse = torch.empty(tokens, config.heads, dtype=torch.float32, device=self._device)
+            lse = self._blank_lse.new_empty(tokens, config.heads)
         return out, lse
 
 
