@@ -49,7 +49,7 @@ class SlabMerge {
   }
 
  private:
-  static constexpr int kBatchParts = 4;
+  static constexpr int kFewestTeamParts = kTeamLanes / 2;
 
   struct Values {
     float of[kLaneValues] = {};
@@ -72,43 +72,15 @@ class SlabMerge {
     }
   };
 
-  template <int kParts>
-  struct Batch {
-    uint4 words[kParts];
-    float lses[kParts];
-  };
-
+  // Weights are relative to `highest`.
   struct Sum {
-    float highest = kLowestMaximum;
+    float highest;
     float total = 0;
     Values values;
 
-    __device__ void raise(float to) {
-      const float factor = weight(highest, to);
-      highest = to;
-      total *= factor;
-      for (float& value : values.of) value *= factor;
-    }
-
-    template <int kParts>
-    __device__ void add(const Batch<kParts>& batch) {
-      float top = highest;
-      for (const float lse : batch.lses) top = fmaxf(top, lse);
-      raise(top);
-#pragma unroll
-      for (int i = 0; i < kParts; ++i) {
-        const float factor = weight(batch.lses[i], highest);
-        total += factor;
-        values.add(batch.words[i], factor);
-      }
-    }
-
-    __device__ void join_teams(int sharers) {
-      float top = fmaxf(highest, __shfl_xor_sync(kAllLanes, highest, kTeamLanes));
-      if (sharers > 2) top = fmaxf(top, __shfl_xor_sync(kAllLanes, top, 2 * kTeamLanes));
-      raise(top);
-      add_lane(kTeamLanes);
-      if (sharers > 2) add_lane(2 * kTeamLanes);
+    __device__ void add(uint4 words, float factor) {
+      total += factor;
+      values.add(words, factor);
     }
 
     __device__ void add_lane(int distance) {
@@ -124,7 +96,6 @@ class SlabMerge {
   }
 
   __device__ static int warp() { return static_cast<int>(threadIdx.x / kWarpThreads); }
-  __device__ static int lane() { return static_cast<int>(threadIdx.x % kWarpThreads); }
   __device__ int column_of(int line) const { return line & ((1 << row_shift_) - 1); }
   __device__ int row_chunks() const { return kTeamLanes << row_shift_; }
 
@@ -139,7 +110,8 @@ class SlabMerge {
     const int row = part_ * kSlice + warp();
     if (warp() >= kSlice || row >= rows_) return;
     const int partial = partial_row_ + row * kParts;
-    const int chunks[] = {lane(), row_chunks() - kWarpThreads + lane()};  // Alike in a short row.
+    const int chunks[] = {thread_lane(),
+                          row_chunks() - kWarpThreads + thread_lane()};  // Alike in a short row.
     uint4 words[2][kParts];
     float factors[kParts];
 #pragma unroll
@@ -163,6 +135,44 @@ class SlabMerge {
     write_lse(row, highest, total);
   }
 
+  // The sum of a line's parts over the warp's teams that share it. A team takes every `sharers`-th
+  // of the `parts` from `first` on, and has as many in flight as it has lanes to hold their LSEs.
+  __device__ Sum add_parts(const uint4* values, const float* lses, int first, int sharers,
+                           int parts) const {
+    const int own = first + thread_lane() % kTeamLanes * sharers;
+    const int round = kTeamLanes * sharers;
+    const float lse = own < parts ? __ldcg(lses + own) : -kInfinity;
+    uint4 words[kTeamLanes] = {};
+#pragma unroll
+    for (int i = 0; i < kTeamLanes; ++i) {
+      const unsigned part = first + i * sharers;
+      if (part < parts) words[i] = __ldcg(values + part * row_chunks());
+    }
+    Sum sum{fmaxf(lse, kLowestMaximum)};
+#pragma unroll 1
+    for (int part = own + round; part < parts; part += round) {
+      sum.highest = fmaxf(sum.highest, __ldcg(lses + part));
+    }
+#pragma unroll
+    for (int distance = 1; distance < kWarpThreads; distance *= 2) {
+      const float other = __shfl_xor_sync(kAllLanes, sum.highest, distance);
+      if (distance < round) sum.highest = fmaxf(sum.highest, other);
+    }
+    const float factor = weight(lse, sum.highest);
+#pragma unroll
+    for (int i = 0; i < kTeamLanes; ++i) {
+      if (i == kFewestTeamParts && parts_ <= kFewestTeamParts * sharers) break;
+      sum.add(words[i], __shfl_sync(kAllLanes, factor, i, kTeamLanes));
+    }
+#pragma unroll 1
+    for (int part = first + round; part < parts; part += sharers) {
+      sum.add(__ldcg(values + part * row_chunks()), weight(__ldcg(lses + part), sum.highest));
+    }
+    if (sharers > 1) sum.add_lane(kTeamLanes);
+    if (sharers > 2) sum.add_lane(2 * kTeamLanes);
+    return sum;
+  }
+
   __device__ void merge_lines(Shared& shared) const {
     const int lines = rows_ << row_shift_;
     // Exact for numbers this small, and quicker than a division of integers.
@@ -170,40 +180,20 @@ class SlabMerge {
     const int begin = slice * part_;
     const int end = min(lines, begin + slice);
     if (begin >= end) return;
-    // Four to seven parts for each team, until all teams share one line.
-    const int sharers_shift = floor_log2(min(parts_ / kBatchParts, kTeams));
+    // Four to eight parts for each team, until all teams share one line.
+    const int sharers_shift = floor_log2(min(parts_ / kFewestTeamParts, kTeams));
     const int sharers = 1 << sharers_shift;
     const int team = static_cast<int>(threadIdx.x / kTeamLanes);
-    const int own_line = begin + (team >> sharers_shift);
-    const int line = min(own_line, end - 1);
+    const int line = begin + (team >> sharers_shift);
     const int row = line >> row_shift_;
-    const int chunk = column_of(line) * kTeamLanes + lane() % kTeamLanes;
-    const uint4* values = opaque(partial_values(partial_row_ + row * parts_) + chunk);
-    const float* lses = opaque(params_.partial_lse + partial_row_ + row * parts_);
-    // Past the last part a team reads it again, and gives it no weight.
-    const auto read = [&]<int kParts>(Batch<kParts> batch, int base) {
-#pragma unroll
-      for (int i = 0; i < kParts; ++i) {
-        const int wanted = base + (team & (sharers - 1)) + i * sharers;
-        const unsigned part = min(wanted, parts_ - 1);
-        batch.lses[i] = wanted < parts_ ? __ldcg(lses + part) : -kInfinity;
-        batch.words[i] = __ldcg(values + part * row_chunks());
-      }
-      return batch;
-    };
-    Sum sum;
-    if (parts_ == kBatchParts * sharers) {
-      sum.add(read(Batch<kBatchParts>{}, 0));
-    } else {
-      constexpr int kMostParts = 6;
-#pragma unroll 1
-      for (int base = 0; base < parts_; base += kMostParts * sharers)
-        sum.add(read(Batch<kMostParts>{}, base));
-    }
-    if (sharers > 1) sum.join_teams(sharers);
+    const int chunk = column_of(line) * kTeamLanes + thread_lane() % kTeamLanes;
+    const int partial = partial_row_ + row * parts_;
+    const Sum sum =
+        add_parts(opaque(partial_values(partial) + chunk), opaque(params_.partial_lse + partial),
+                  team & (sharers - 1), sharers, line < end ? parts_ : 0);
     if (sharers > kWarpTeams)
-      return join_warps(sum, line, own_line < end, sharers / kWarpTeams, shared);
-    if ((team & (sharers - 1)) != 0 || own_line >= end) return;
+      return join_warps(sum, line, line < end, sharers / kWarpTeams, shared);
+    if ((team & (sharers - 1)) != 0 || line >= end) return;
     reinterpret_cast<uint4*>(params_.out.row(first_row_ + row, params_.heads))[chunk] =
         sum.values.rounded(reciprocal_or_zero(sum.total));
     if (chunk == 0) write_lse(row, sum.highest, sum.total);
@@ -213,10 +203,10 @@ class SlabMerge {
   __device__ void join_warps(const Sum& sum, int line, bool exists, int warps,
                              Shared& shared) const {
     __syncthreads();  // The last task's sums have been read.
-    if (lane() < kTeamLanes) {
+    if (thread_lane() < kTeamLanes) {
       const auto& of = sum.values.of;
-      shared.sums[warp()][2 * lane()] = {of[0], of[1], of[2], of[3]};
-      shared.sums[warp()][2 * lane() + 1] = {of[4], of[5], of[6], of[7]};
+      shared.sums[warp()][2 * thread_lane()] = {of[0], of[1], of[2], of[3]};
+      shared.sums[warp()][2 * thread_lane() + 1] = {of[4], of[5], of[6], of[7]};
       shared.weights[warp()] = {sum.highest, sum.total};
     }
     __syncthreads();
@@ -228,7 +218,7 @@ class SlabMerge {
     for (int i = 0; i < kWarps; ++i) {
       const int other = warp() + (i & (warps - 1));
       weights[i] = shared.weights[other];
-      values[i] = reinterpret_cast<const float2*>(shared.sums[other])[lane()];
+      values[i] = reinterpret_cast<const float2*>(shared.sums[other])[thread_lane()];
       highest = fmaxf(highest, weights[i].x);
     }
     float total = 0;
@@ -241,8 +231,8 @@ class SlabMerge {
     }
     const float scale = reciprocal_or_zero(total);
     const int row = line >> row_shift_;
-    reinterpret_cast<std::uint32_t*>(
-        params_.out.row(first_row_ + row, params_.heads))[column_of(line) * kWarpThreads + lane()] =
+    reinterpret_cast<std::uint32_t*>(params_.out.row(
+        first_row_ + row, params_.heads))[column_of(line) * kWarpThreads + thread_lane()] =
         pack_pair<Element>(pair.x * scale, pair.y * scale);
     if (column_of(line) == 0) write_lse(row, highest, total);
   }
