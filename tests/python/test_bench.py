@@ -147,6 +147,12 @@ def test_a_wrong_output_fails_its_case_alone(bench, monkeypatch, damage, cause):
     assert cause in wrong["note"]
 
 
+def test_a_variant_has_one_base_of_its_own_operation():
+    variants = [case for case in cases.listed_cases() if case.base]
+    assert len({case.name for case in variants}) == len(variants)
+    assert all(cases.base_of(case).operation == case.operation != "prefill" for case in variants)
+
+
 @pytest.mark.parametrize("device", DEVICES)
 def test_a_variant_is_timed_against_its_base(bench, monkeypatch, device):
     small = [replace(case, batch=2, kv_len=40) for case in cases.listed_cases()]

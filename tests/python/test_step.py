@@ -128,6 +128,7 @@ def test_graph_replays_with_new_lengths_and_padding(oracle):
 def test_a_mixed_step_never_waits_for_the_device(oracle):
     layer = oracle.layer(torch.bfloat16, max_tokens=8192)
     batch = Batch(layer, [oracle.hidden(8000)] * 3)
+    batch.step(4000, 0, 4000)  # Without a context, a lone token is cheaper to expand.
     torch.cuda.set_sync_debug_mode("error")
     try:
         batch.step(1, 8000, 1)

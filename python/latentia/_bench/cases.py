@@ -28,7 +28,8 @@ SUITES = ("decode", "prefill", "fp8", "tree", "invariant", "sparse", "cpu")
 _FEW_HEADS = ("tp8-bulk", "tp8-ragged", "kimi-tp8", "trace-tp8")
 _DECODE_GROUPS = ("bandwidth", "compute", "latency", "pages")
 # Cases with one thing changed, each timed against its base: the suite, the group, the prefix of the
-# names, the bases by name or group, and the change.
+# names, the bases by name or group, and the change. No base is a prefill case, though some share a
+# name with one.
 _VARIANTS: tuple[tuple[str, str, str, Sequence[str], Mapping[str, Any]], ...] = (
     ("fp8", "fp8-bandwidth", "fp8", _FEW_HEADS, {"cache": "fp8"}),
     ("fp8", "fp8-block-bandwidth", "fp8-block", _FEW_HEADS, {"cache": "fp8_block"}),
@@ -109,13 +110,14 @@ def listed_cases() -> list[Case]:
         )
         for suite, group, prefix, bases, change in _VARIANTS
         for case in plain
-        if case.name in bases or case.group in bases
+        if case.operation != "prefill" and (case.name in bases or case.group in bases)
     ]
     return sorted(plain + variants, key=lambda case: SUITES.index(case.suite))
 
 
 def base_of(variant: Case) -> Case:
-    return next(case for case in listed_cases() if case.name == variant.base)
+    key = variant.base, variant.operation
+    return next(case for case in listed_cases() if (case.name, case.operation) == key)
 
 
 def select_cases(suites: Iterable[str], groups: Sequence[str], names: Sequence[str]) -> list[Case]:
