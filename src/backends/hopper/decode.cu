@@ -11,20 +11,15 @@ namespace {
 constexpr int kMostBlockRows = 64;
 constexpr int kMostSwappedRows = 32;  // Of a 16-bit cache; more would saturate shared memory.
 
-// With batch invariance all of a model's kernels must round alike, so it takes one family of them.
-int block_rows(const Config& config, int unit_rows) {
-  const bool stays_swapped = config.batch_invariant && config.heads <= kMostSwappedRows &&
-                             config.cache_format == CacheFormat::native;
-  return std::min(unit_rows, stays_swapped ? kMostSwappedRows : kMostBlockRows);
-}
+int block_rows(int unit_rows) { return std::min(unit_rows, kMostBlockRows); }
 
 KernelCode code_for(const Config& config, int rows) {
   if (config.cache_format != CacheFormat::native) return fp8_code(config, rows);
   return rows <= kMostSwappedRows ? swapped_code(config, rows) : wide_code(config);
 }
 
-WorkShape work_shape(const Config& config, const DeviceInfo& device, int rows) {
-  const int gang_blocks = rows / block_rows(config, rows);
+WorkShape work_shape(const DeviceInfo& device, int rows) {
+  const int gang_blocks = rows / block_rows(rows);
   const int partitions =
       std::clamp(device.multiprocessors / gang_blocks, 1, WorkShape::kMaxPartitions);
   const int piece_cost = rows < kMostBlockRows ? 1 : 2;
@@ -35,10 +30,10 @@ class HopperDecode final : public DecodeKernel {
  public:
   HopperDecode(const KernelContext& context, int rows)
       : config_(context.config),
-        shape_(work_shape(config_, context.device, rows)),
+        shape_(work_shape(context.device, rows)),
         planner_(context, shape_),
-        code_(code_for(config_, block_rows(config_, rows))),
-        gang_blocks_(rows / block_rows(config_, rows)) {
+        code_(code_for(config_, block_rows(rows))),
+        gang_blocks_(rows / block_rows(rows)) {
     load_kernel(code_.function, code_.shared_bytes);
   }
 
@@ -111,9 +106,8 @@ std::optional<std::string> refusal(const Config& config, const DeviceInfo& devic
     return message("(latent_dim, rope_dim) is (", config.latent_dim, ", ", config.rope_dim,
                    "); with an FP8 cache it takes (512, 64)");
   }
-  if (config.batch_invariant && kRows <= kMostSwappedRows && config.heads > kMostSwappedRows) {
-    return message("heads is ", config.heads, "; with batch_invariant it takes up to ",
-                   kMostSwappedRows);
+  if (config.batch_invariant && kRows <= kMostSwappedRows) {
+    return "batch_invariant is set, and on a 16-bit cache it rounds unlike the larger tiles";
   }
   return std::nullopt;
 }
@@ -125,15 +119,14 @@ DecodeEntry entry(std::string_view name) {
           .refusal = refusal<kRows>,
           .scratch_bytes =
               [](const Config& config, const DeviceInfo& device) {
-                return DecodePlanner::scratch_bytes(config, work_shape(config, device, kRows));
+                return DecodePlanner::scratch_bytes(config, work_shape(device, kRows));
               },
           .create = [](const KernelContext& context) -> std::unique_ptr<DecodeKernel> {
             return std::make_unique<HopperDecode>(context, kRows);
           },
           .sparse_scratch_bytes =
               [](const Config& config, const DeviceInfo& device) {
-                return DecodePlanner::sparse_scratch_bytes(config,
-                                                           work_shape(config, device, kRows));
+                return DecodePlanner::sparse_scratch_bytes(config, work_shape(device, kRows));
               }};
 }
 
