@@ -162,13 +162,16 @@ class PagedLoader {
     return {__shfl_sync(kAllLanes, place.page, lane), __shfl_sync(kAllLanes, place.offset, lane)};
   }
 
+  // For a copy that serves this many blocks. The rest of the gang will want the keys from L2.
+  __device__ CachePolicy policy(int blocks) const {
+    return blocks == params_.gang_blocks ? CachePolicy::read_once() : CachePolicy::reused();
+  }
+
   __device__ void load_box(KeyTile tile, int group, KeyPlace first, Barrier& filled) const {
     const bool is_shared = params_.cluster_blocks > 1;
     if ((is_shared && group != cluster_rank()) || !elect_one()) return;
     const BoxTarget target{tile.group(warp_ * kWarpGroups + group), filled,
-                           params_.gang_blocks == params_.cluster_blocks ? CachePolicy::read_once()
-                                                                         : CachePolicy::reused(),
-                           is_shared};
+                           policy(params_.cluster_blocks), is_shared};
     if constexpr (KeyTile::kIsNative) {
       target.load(params_.cache_map, first.offset, first.page);
     } else {
@@ -180,8 +183,7 @@ class PagedLoader {
   __device__ void load_rows(KeyTile tile, int group, KeyPlace place, Barrier& filled) const {
     if constexpr (!KeyTile::kIsNative) {
       if (const int lane = lane_index(); lane / kGroupRows == group) {
-        const BoxTarget target{tile.row(warp_ * kWarpKeys + lane), filled, CachePolicy::reused(),
-                               false};
+        const BoxTarget target{tile.row(warp_ * kWarpKeys + lane), filled, policy(1), false};
         target.load(params_.decode.key_row(place), KeyTile::kRowBytes);
       }
       __syncwarp();
