@@ -107,6 +107,16 @@ def test_forced_splits(decoder, splits):
     assert_same_bits(case.verify(), case.run())
 
 
+@pytest.mark.parametrize("latent_dim", [512, 256])
+def test_any_number_of_parts_is_merged(decoder, latent_dim):
+    """A GPU merges in another way from 3, 4, 5, 8, 9, 16, 32, 64, 128 and 257 parts on."""
+    fields = {"heads": 7, "latent_dim": latent_dim, "max_batch": 2, "max_tokens": 4}
+    kv_lens = [decoder.size(20_000, 200), 70]
+    for splits in decoder.size([3, 4, 6, 7, 8, 15, 16, 31, 32, 50, 64, 100, 128, 256, 257], [3]):
+        attention = decoder.attention(force_splits=splits, **fields)
+        DecodeCase(attention, [3, 1], kv_lens, logit_deviation=3).verify()
+
+
 @settings(max_examples=30, phases=[Phase.generate])
 @given(data=st.data())
 def test_random_batches(decoder, data):
