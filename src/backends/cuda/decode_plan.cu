@@ -215,11 +215,10 @@ DecodeParams DecodePlanner::plan_sparse(const SparseArgs& args, Stream stream) c
 
 void DecodePlanner::finish(const DecodeParams& params, Stream stream) const {
   const int slabs = ceil_div(shape_.unit_rows, kMergeSlabRows);
-  const int resident_blocks = kMergeBlocksPerMultiprocessor * context_.device.multiprocessors;
-  const int pieces = std::min(params.plan.split_capacity, std::max(resident_blocks / slabs, 1));
+  const int pieces = std::max(context_.device.multiprocessors / slabs, 1);
   launch(merge_kernel(context_.config.dtype),
          {.blocks = dim3(slabs, pieces),
-          .threads = kSplitMergeThreads,
+          .threads = dim3(kMergeCrewThreads, kMergeCrews),
           .start_early = can_start_early(context_.device)},
          params, stream);
 }

@@ -27,7 +27,7 @@ void load_kernel(void (*kernel)(Params), std::size_t shared_bytes = 0) {
 
 struct LaunchShape {
   dim3 blocks;
-  int threads = 0;
+  dim3 threads;
   std::size_t shared_bytes = 0;
   int cluster_blocks = 1;
   // Lets the kernel start before the previous one ends (sm_90 and later). It must then call
@@ -39,7 +39,7 @@ template <class Params>
 void launch(void (*kernel)(Params), const LaunchShape& shape, const Params& params, Stream stream) {
   cudaLaunchAttribute attributes[2]{};
   cudaLaunchConfig_t config{.gridDim = shape.blocks,
-                            .blockDim = dim3(shape.threads),
+                            .blockDim = shape.threads,
                             .dynamicSmemBytes = shape.shared_bytes,
                             .stream = static_cast<cudaStream_t>(stream),
                             .attrs = attributes,

@@ -4,14 +4,18 @@
 // slab's output from all n parts, so every task reads the same amount, however the unit was cut,
 // and has all of it in flight at once. With few parts a warp merges a row. With more, a team of
 // eight lanes reads a line of 128 bytes from some of the parts, and teams join their sums.
+//
+// Issuing instructions takes longer here than reading, so few threads do much each, and tasks must
+// spread over the multiprocessors. Small blocks would pile up on the first that fall free, so a
+// block fills a multiprocessor, and has a crew of 128 threads for each of four tasks.
 #pragma once
 
 #include "backends/cuda/decode_plan.cuh"
 
 namespace latentia::detail::gpu {
 
-constexpr int kSplitMergeThreads = 256;
-constexpr int kMergeBlocksPerMultiprocessor = 4;
+constexpr int kMergeCrewThreads = 128;
+constexpr int kMergeCrews = 4;
 constexpr int kMergeSlabRows = 16;
 
 template <class Element>
@@ -19,9 +23,9 @@ class SlabMerge {
   static constexpr int kLineValues = 64;
   static constexpr int kLaneValues = 8;
   static constexpr int kTeamLanes = kLineValues / kLaneValues;
-  static constexpr int kTeams = kSplitMergeThreads / kTeamLanes;
+  static constexpr int kTeams = kMergeCrewThreads / kTeamLanes;
   static constexpr int kWarpTeams = kWarpThreads / kTeamLanes;
-  static constexpr int kWarps = kSplitMergeThreads / kWarpThreads;
+  static constexpr int kWarps = kMergeCrewThreads / kWarpThreads;
 
  public:
   // Where warps that share a line meet.
@@ -42,15 +46,14 @@ class SlabMerge {
 
   __device__ void run(Shared& shared) const {
     if (rows_ <= 0) return;
-    if (parts_ == 2) return merge_rows<2>();
-    if (parts_ == 3) return merge_rows<3>();
-    if (parts_ == 4) return merge_rows<4>();
+    if (parts_ == 2) return merge_rows<2, 2>();
+    if (parts_ == 3) return merge_rows<3, 3>();
+    if (parts_ == 4) return merge_rows<4, 4>();
+    if (parts_ < kTeamLanes) return merge_rows<5, kTeamLanes - 1>();
     merge_lines(shared);
   }
 
  private:
-  static constexpr int kFewestTeamParts = kTeamLanes / 2;
-
   struct Values {
     float of[kLaneValues] = {};
 
@@ -74,13 +77,20 @@ class SlabMerge {
 
   // Weights are relative to `highest`.
   struct Sum {
-    float highest;
+    float highest = kLowestMaximum;
     float total = 0;
     Values values;
 
     __device__ void add(uint4 words, float factor) {
       total += factor;
       values.add(words, factor);
+    }
+
+    // Among each `lanes` lanes. Unrolled, ptxas would put the caller's reads between its steps.
+    __device__ void share_highest(int lanes) {
+#pragma unroll 1
+      for (int distance = lanes / 2; distance > 0; distance /= 2)
+        highest = fmaxf(highest, __shfl_xor_sync(kAllLanes, highest, distance));
     }
 
     __device__ void add_lane(int distance) {
@@ -101,115 +111,143 @@ class SlabMerge {
 
   __device__ const uint4* partial_values(int partial) const {
     return reinterpret_cast<const uint4*>(params_.partial_out) +
-           std::int64_t{partial} * row_chunks();
+           std::size_t{static_cast<unsigned>(partial)} * static_cast<unsigned>(row_chunks());
   }
 
-  template <int kParts>
+  // A warp reads all parts of its one or two rows at once.
+  template <int kFewestParts, int kMostParts>
   __device__ void merge_rows() const {
-    constexpr int kSlice = ceil_div(kMergeSlabRows, kParts);
-    const int row = part_ * kSlice + warp();
-    if (warp() >= kSlice || row >= rows_) return;
-    const int partial = partial_row_ + row * kParts;
-    const int chunks[] = {thread_lane(),
-                          row_chunks() - kWarpThreads + thread_lane()};  // Alike in a short row.
-    uint4 words[2][kParts];
-    float factors[kParts];
+    constexpr int kWarpRows = ceil_div(ceil_div(kMergeSlabRows, kFewestParts), kWarps);
+    const int parts = kFewestParts == kMostParts ? kMostParts : parts_;
+    const int first = (part_ * kWarps + warp()) * kWarpRows;
+    if (first >= rows_) return;
+    // The two are alike in a short row.
+    const int chunks[] = {thread_lane(), row_chunks() - kWarpThreads + thread_lane()};
+    uint4 words[kWarpRows][2][kMostParts] = {};
+    float lses[kWarpRows][kMostParts];
 #pragma unroll
-    for (int part = 0; part < kParts; ++part) {
-      factors[part] = params_.partial_lse[partial + part];
-      for (int i = 0; i < 2; ++i)
-        words[i][part] = partial_values(partial)[part * row_chunks() + chunks[i]];
-    }
-    auto* out = reinterpret_cast<uint4*>(params_.out.row(first_row_ + row, params_.heads));
-    float highest = kLowestMaximum;
-    float total = 0;
-    for (const float lse : factors) highest = fmaxf(highest, lse);
-    for (float& factor : factors) total += factor = weight(factor, highest);
-    const float scale = reciprocal_or_zero(total);
+    for (int row = 0; row < kWarpRows; ++row) {
+      const int partial = partial_row_ + min(first + row, rows_ - 1) * parts;
 #pragma unroll
-    for (int i = 0; i < 2; ++i) {
-      Values values;
-      for (int part = 0; part < kParts; ++part) values.add(words[i][part], factors[part] * scale);
-      out[chunks[i]] = values.rounded(1);
+      for (int part = 0; part < kMostParts; ++part) {
+        lses[row][part] = -kInfinity;
+        if (part >= kFewestParts && part >= parts) continue;
+        lses[row][part] = params_.partial_lse[partial + part];
+        for (int i = 0; i < 2; ++i)
+          words[row][i][part] = partial_values(partial)[part * row_chunks() + chunks[i]];
+      }
     }
-    write_lse(row, highest, total);
+#pragma unroll
+    for (int row = 0; row < kWarpRows; ++row) {
+      const int own = min(first + row, rows_ - 1);
+      float highest = kLowestMaximum;
+      float total = 0;
+      for (const float lse : lses[row]) highest = fmaxf(highest, lse);
+      for (float& factor : lses[row]) total += factor = weight(factor, highest);
+      const float scale = reciprocal_or_zero(total);
+#pragma unroll
+      for (int i = 0; i < 2; ++i) {
+        Values values;
+        for (int part = 0; part < kMostParts; ++part)
+          values.add(words[row][i][part], lses[row][part] * scale);
+        out_row(own)[chunks[i]] = values.rounded(1);
+      }
+      write_lse(own, highest, total);
+    }
   }
 
   // The sum of a line's parts over the warp's teams that share it. A team takes every `sharers`-th
-  // of the `parts` from `first` on, and has as many in flight as it has lanes to hold their LSEs.
-  __device__ Sum add_parts(const uint4* values, const float* lses, int first, int sharers,
-                           int parts) const {
+  // part from `first` on. It has `kRounds` in flight for each lane, which holds their LSEs.
+  template <int kRounds>
+  __device__ Sum add_parts(const uint4* values, const float* lses, int first, int sharers) const {
+    const int round_parts = kTeamLanes * sharers;
     const int own = first + thread_lane() % kTeamLanes * sharers;
-    const int round = kTeamLanes * sharers;
-    const float lse = own < parts ? __ldcg(lses + own) : -kInfinity;
-    uint4 words[kTeamLanes] = {};
+    const unsigned stride = sharers * row_chunks();
+    const uint4* const own_values = opaque(values + static_cast<unsigned>(first * row_chunks()));
+    uint4 words[kRounds * kTeamLanes] = {};
 #pragma unroll
-    for (int i = 0; i < kTeamLanes; ++i) {
-      const unsigned part = first + i * sharers;
-      if (part < parts) words[i] = __ldcg(values + part * row_chunks());
+    for (int i = 0; i < kRounds * kTeamLanes; ++i) {
+      if (i < kTeamLanes || first + i * sharers < parts_)
+        words[i] = __ldcg(own_values + i * stride);
     }
-    Sum sum{fmaxf(lse, kLowestMaximum)};
-#pragma unroll 1
-    for (int part = own + round; part < parts; part += round) {
+    float factors[kRounds];
+#pragma unroll
+    for (int round = 0; round < kRounds; ++round) {
+      const int part = own + round * round_parts;
+      factors[round] = round == 0 || part < parts_ ? __ldcg(lses + part) : -kInfinity;
+    }
+
+    Sum sum;
+    for (const float lse : factors) sum.highest = fmaxf(sum.highest, lse);
+    sum.share_highest(min(round_parts, kWarpThreads));
+    for (float& factor : factors) factor = weight(factor, sum.highest);
+#pragma unroll
+    for (int i = 0; i < kRounds * kTeamLanes; ++i) {
+      sum.add(words[i], __shfl_sync(kAllLanes, factors[i / kTeamLanes], i, kTeamLanes));
+    }
+    return sum;
+  }
+
+  // The same for more parts than the registers hold, which all teams share.
+  __device__ Sum add_parts_in_turn(const uint4* values, const float* lses, int first) const {
+    Sum sum;
+#pragma unroll 2
+    for (int part = thread_lane(); part < parts_; part += kWarpThreads)
       sum.highest = fmaxf(sum.highest, __ldcg(lses + part));
-    }
-#pragma unroll
-    for (int distance = 1; distance < kWarpThreads; distance *= 2) {
-      const float other = __shfl_xor_sync(kAllLanes, sum.highest, distance);
-      if (distance < round) sum.highest = fmaxf(sum.highest, other);
-    }
-    const float factor = weight(lse, sum.highest);
-#pragma unroll
-    for (int i = 0; i < kTeamLanes; ++i) {
-      if (i == kFewestTeamParts && parts_ <= kFewestTeamParts * sharers) break;
-      sum.add(words[i], __shfl_sync(kAllLanes, factor, i, kTeamLanes));
-    }
-#pragma unroll 1
-    for (int part = first + round; part < parts; part += sharers) {
+    sum.share_highest(kWarpThreads);
+#pragma unroll 4
+    for (int part = first; part < parts_; part += kTeams)
       sum.add(__ldcg(values + part * row_chunks()), weight(__ldcg(lses + part), sum.highest));
-    }
-    if (sharers > 1) sum.add_lane(kTeamLanes);
-    if (sharers > 2) sum.add_lane(2 * kTeamLanes);
     return sum;
   }
 
   __device__ void merge_lines(Shared& shared) const {
     const int lines = rows_ << row_shift_;
     // Exact for numbers this small, and quicker than a division of integers.
-    const auto slice = static_cast<int>(__fdividef(lines + parts_ - 0.5F, parts_));
+    const auto slice = static_cast<int>((lines + parts_ - 0.5F) * fast_reciprocal(parts_));
     const int begin = slice * part_;
     const int end = min(lines, begin + slice);
     if (begin >= end) return;
-    // Four to eight parts for each team, until all teams share one line.
-    const int sharers_shift = floor_log2(min(parts_ / kFewestTeamParts, kTeams));
+    // Eight to sixteen parts for each team, until all teams share one line.
+    const int sharers_shift = floor_log2(min(parts_ / kTeamLanes, kTeams));
     const int sharers = 1 << sharers_shift;
     const int team = static_cast<int>(threadIdx.x / kTeamLanes);
-    const int line = begin + (team >> sharers_shift);
+    const int own_line = begin + (team >> sharers_shift);
+    const int line = min(own_line, end - 1);
     const int row = line >> row_shift_;
     const int chunk = column_of(line) * kTeamLanes + thread_lane() % kTeamLanes;
     const int partial = partial_row_ + row * parts_;
-    const Sum sum =
-        add_parts(opaque(partial_values(partial) + chunk), opaque(params_.partial_lse + partial),
-                  team & (sharers - 1), sharers, line < end ? parts_ : 0);
+    const uint4* const values = partial_values(partial) + chunk;
+    const float* const lses = params_.partial_lse + partial;
+    const int first = team & (sharers - 1);
+    Sum sum;
+    if (parts_ == kTeamLanes * sharers) {
+      sum = add_parts<1>(values, lses, first, sharers);
+    } else if (parts_ <= 2 * kTeamLanes * sharers) {
+      sum = add_parts<2>(values, lses, first, sharers);
+    } else {
+      sum = add_parts_in_turn(values, lses, first);
+    }
+    if (sharers > 1) sum.add_lane(kTeamLanes);
+    if (sharers > 2) sum.add_lane(2 * kTeamLanes);
     if (sharers > kWarpTeams)
-      return join_warps(sum, line, line < end, sharers / kWarpTeams, shared);
-    if ((team & (sharers - 1)) != 0 || line >= end) return;
-    reinterpret_cast<uint4*>(params_.out.row(first_row_ + row, params_.heads))[chunk] =
-        sum.values.rounded(reciprocal_or_zero(sum.total));
+      return join_warps(sum, line, own_line < end, sharers / kWarpTeams, shared);
+    if (first != 0 || own_line >= end) return;
+    out_row(row)[chunk] = sum.values.rounded(reciprocal_or_zero(sum.total));
     if (chunk == 0) write_lse(row, sum.highest, sum.total);
   }
 
   // The first of a line's warps adds up two columns in each lane.
   __device__ void join_warps(const Sum& sum, int line, bool exists, int warps,
                              Shared& shared) const {
-    __syncthreads();  // The last task's sums have been read.
+    sync_threads(threadIdx.y, kMergeCrewThreads);  // The last task's sums have been read.
     if (thread_lane() < kTeamLanes) {
       const auto& of = sum.values.of;
       shared.sums[warp()][2 * thread_lane()] = {of[0], of[1], of[2], of[3]};
       shared.sums[warp()][2 * thread_lane() + 1] = {of[4], of[5], of[6], of[7]};
       shared.weights[warp()] = {sum.highest, sum.total};
     }
-    __syncthreads();
+    sync_threads(threadIdx.y, kMergeCrewThreads);
     if ((warp() & (warps - 1)) != 0 || !exists) return;
     float2 weights[kWarps];
     float2 values[kWarps];
@@ -231,10 +269,13 @@ class SlabMerge {
     }
     const float scale = reciprocal_or_zero(total);
     const int row = line >> row_shift_;
-    reinterpret_cast<std::uint32_t*>(params_.out.row(
-        first_row_ + row, params_.heads))[column_of(line) * kWarpThreads + thread_lane()] =
+    reinterpret_cast<std::uint32_t*>(out_row(row))[column_of(line) * kWarpThreads + thread_lane()] =
         pack_pair<Element>(pair.x * scale, pair.y * scale);
     if (column_of(line) == 0) write_lse(row, highest, total);
+  }
+
+  __device__ uint4* out_row(int row) const {
+    return reinterpret_cast<uint4*>(params_.out.row(first_row_ + row, params_.heads));
   }
 
   __device__ void write_lse(int row, float highest, float total) const {
@@ -254,14 +295,15 @@ class SlabMerge {
 // A warp to a row.
 __device__ inline void write_empty_tokens(const DecodeParams& params, int begin, int end) {
   if (begin >= end) return;
-  constexpr int kWarps = kSplitMergeThreads / kWarpThreads;
+  constexpr int kWarps = kMergeCrewThreads / kWarpThreads;
   const int lane = lane_index();
   const int chunks = params.latent_dim * DecodeParams::kElementBytes / sizeof(uint4);
   const int end_row = min(end, params.tokens) * params.heads.value();
-  const int warp = (blockIdx.y * gridDim.x + blockIdx.x) * kWarps + threadIdx.x / kWarpThreads;
+  const int warp = ((threadIdx.y * gridDim.y + blockIdx.y) * gridDim.x + blockIdx.x) * kWarps +
+                   threadIdx.x / kWarpThreads;
 #pragma unroll 1
   for (int row = begin * params.heads.value() + warp; row < end_row;
-       row += gridDim.x * gridDim.y * kWarps) {
+       row += gridDim.x * gridDim.y * blockDim.y * kWarps) {
 #pragma unroll 1
     for (int chunk = lane; chunk < chunks; chunk += kWarpThreads) {
       reinterpret_cast<uint4*>(params.out.row(row, params.heads))[chunk] = {};
@@ -270,19 +312,21 @@ __device__ inline void write_empty_tokens(const DecodeParams& params, int begin,
   }
 }
 
-// The grid is slabs x pieces, so that the blocks with work are the first to start.
+// The grid is slabs x pieces, and a block is threads x crews. Every first crew has a piece before
+// any second one.
 template <class Element>
-__global__ void __launch_bounds__(kSplitMergeThreads, kMergeBlocksPerMultiprocessor)
+__global__ void __launch_bounds__(kMergeCrews* kMergeCrewThreads, 1)
     merge_splits(const __grid_constant__ DecodeParams params) {
-  __shared__ typename SlabMerge<Element>::Shared shared;
-  int index = blockIdx.y;
+  __shared__ typename SlabMerge<Element>::Shared shared[kMergeCrews];
+  int index = warp_uniform(threadIdx.y * gridDim.y + blockIdx.y);
+  const int stride = blockDim.y * gridDim.y;
   let_next_kernel_start();
   fetch_parameters(params);
   wait_for_previous_kernel();
-  // The grid is no larger than the list's capacity, so the two reads need not take turns.
-  SplitPiece piece = params.plan.split_pieces[index];
-  // The block's later pieces, into L1.
-  if (const int later = index + (threadIdx.x + 1) * gridDim.y;
+  // Read beside the header, not after it.
+  SplitPiece piece = params.plan.split_pieces[min(index, params.plan.split_capacity - 1)];
+  // The crew's later pieces, into L1.
+  if (const int later = index + (threadIdx.x + 1) * stride;
       threadIdx.x < 8 && later < params.plan.split_capacity) {
     asm volatile("prefetch.global.L1 [%0];" ::"l"(params.plan.split_pieces + later));
   }
@@ -292,8 +336,8 @@ __global__ void __launch_bounds__(kSplitMergeThreads, kMergeBlocksPerMultiproces
     header = {};
   }
   while (index < header.split_pieces) {
-    SlabMerge<Element>(params, piece, blockIdx.x * kMergeSlabRows).run(shared);
-    index += gridDim.y;
+    SlabMerge<Element>(params, piece, blockIdx.x * kMergeSlabRows).run(shared[threadIdx.y]);
+    index += stride;
     if (index < header.split_pieces) piece = params.plan.split_pieces[index];
   }
   write_empty_tokens(params, 0, header.first_token);
