@@ -225,7 +225,7 @@ TEST(Table, LeavesSparseAttentionToTheRule) {
   EXPECT_EQ(attention.decode_kernel(), "portable_decode_32");
   EXPECT_EQ(attention.sparse_kernel(), "hopper_decode_16");
   const Dispatcher dispatcher(registry, kConfig, {}, dispatch);
-  EXPECT_EQ(dispatcher.reachable(Operation::decode), (std::vector<std::size_t>{0, 2, 3}));
+  EXPECT_EQ(dispatcher.reachable(Operation::decode), (std::vector<std::size_t>{0, 1, 2, 3}));
 }
 
 TEST(Table, EveryChoiceIsAmongTheKernelsThatWereBuilt) {
