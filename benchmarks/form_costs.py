@@ -1,4 +1,4 @@
-"""Times a layer's absorbed and expanded forms, and fits the constants in src/layer/costs.cpp.
+"""Times a layer's absorbed and expanded forms, to fit src/runtime/form_costs.cpp.
 
 python benchmarks/form_costs.py [--device cpu] [--repeats N]
 """
@@ -12,7 +12,7 @@ import torch
 
 import latentia as lt
 from latentia import _core
-from latentia._bench.timing import time_calls
+from latentia._tools.bench.timing import time_calls
 
 CONSTANTS = {
     "absorbed": ("absorbed_launch", "absorb_flop", "decode_flop"),

@@ -1,4 +1,4 @@
-set(folders core dispatch memory model serving layer bench backends/reference backends/cpu)
+set(folders base backends/interface backends/reference backends/cpu dispatch api model runtime tools)
 if(LATENTIA_WITH_CUDA)
   list(APPEND folders backends/cuda backends/portable)
 endif()

@@ -5,8 +5,8 @@
 
 #include <algorithm>
 
+#include "api/arguments.hpp"
 #include "convert.hpp"
-#include "core/arguments.hpp"
 
 namespace latentia::python {
 namespace {

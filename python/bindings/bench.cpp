@@ -1,9 +1,9 @@
 #include <string>
 
-#include "bench/read.hpp"
+#include "base/message.hpp"
 #include "convert.hpp"
-#include "core/message.hpp"
-#include "serving/trace.hpp"
+#include "tools/read.hpp"
+#include "tools/trace.hpp"
 
 namespace latentia::python {
 

@@ -6,7 +6,7 @@
 #include <string>
 #include <utility>
 
-#include "core/message.hpp"
+#include "base/message.hpp"
 
 namespace latentia::python {
 namespace {
@@ -50,7 +50,7 @@ Enum choice_from(nb::handle value, const char* name, std::initializer_list<Enum>
   fail(name, " is ", nb::repr(value).c_str(), "; it must be one of ", valid);
 }
 
-nb::object config_class() { return nb::module_::import_("latentia._config").attr("Config"); }
+nb::object config_class() { return nb::module_::import_("latentia._ops.config").attr("Config"); }
 
 }  // namespace
 

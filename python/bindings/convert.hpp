@@ -22,7 +22,7 @@ void adopt_thread_count();
 
 int integer_from(nb::handle value, const char* name);
 Config config_from(nb::handle config);  // A latentia.Config.
-Device device_from(nb::handle device);  // A torch.device, from latentia._device.resolve_device.
+Device device_from(nb::handle device);  // A torch.device, from latentia._ops.device.resolve_device.
 DType dtype_from(nb::handle dtype);     // A torch.dtype.
 CacheFormat cache_format_from(nb::handle name);
 RotaryStyle rotary_style_from(nb::handle name);

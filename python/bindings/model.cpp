@@ -8,7 +8,7 @@
 #include <array>
 #include <utility>
 
-#include "core/message.hpp"
+#include "base/message.hpp"
 
 namespace latentia::python {
 namespace {
@@ -59,7 +59,7 @@ nb::dict fields_of(const Model& model) {
 }  // namespace
 
 Model model_from(nb::handle model) {
-  if (!nb::isinstance(model, nb::module_::import_("latentia._model").attr("Model"))) {
+  if (!nb::isinstance(model, nb::module_::import_("latentia._layers.model").attr("Model"))) {
     detail::fail("model is a ", nb::inst_name(model).c_str(), "; it must be a latentia.Model");
   }
   Model result;

@@ -4,9 +4,9 @@
 
 #include <algorithm>
 
+#include "base/message.hpp"
 #include "convert.hpp"
-#include "core/message.hpp"
-#include "serving/scheduler.hpp"
+#include "tools/scheduler.hpp"
 
 namespace latentia::python {
 namespace {

@@ -7,8 +7,8 @@
 #include <optional>
 #include <string_view>
 
+#include "base/message.hpp"
 #include "convert.hpp"
-#include "core/message.hpp"
 
 namespace latentia::python {
 namespace {

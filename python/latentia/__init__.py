@@ -1,18 +1,18 @@
 """Multi-head Latent Attention for LLM inference."""
 
-from latentia._attention import Attention, merge, workspace_bytes
-from latentia._config import Config
 from latentia._core import Error, PagePool, PoolFull
-from latentia._dispatch import KernelCheck, KernelReport, explain
-from latentia._layer import Layer
-from latentia._model import Model
-from latentia._phase_timer import PhaseTimer
+from latentia._layers.layer import Layer
+from latentia._layers.model import Model
+from latentia._layers.phase_timer import PhaseTimer
+from latentia._layers.step import Step
+from latentia._layers.step_buffers import step_workspace_bytes
+from latentia._ops.attention import Attention, merge, workspace_bytes
+from latentia._ops.config import Config
+from latentia._ops.dispatch import KernelCheck, KernelReport, explain
 from latentia._runtime.executor import StepInputs
 from latentia._runtime.runtime import Runtime
 from latentia._runtime.shapes import Request, SkippedWarmUp
-from latentia._sizing import Budget, CacheSize, PoolSize, size_cache
-from latentia._step import Step
-from latentia._step_buffers import step_workspace_bytes
+from latentia._runtime.sizing import Budget, CacheSize, PoolSize, size_cache
 
 __version__ = "0.1.0"
 

@@ -1,5 +1,5 @@
 import sys
 
-from latentia._cli import main
+from latentia._tools.cli import main
 
 sys.exit(main())

@@ -5,8 +5,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from latentia._config import Config
-from latentia._model import Model
+from latentia._layers.model import Model
+from latentia._ops.config import Config
 
 class Error(ValueError): ...
 

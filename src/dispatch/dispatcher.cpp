@@ -6,7 +6,7 @@
 #include <limits>
 #include <set>
 
-#include "core/message.hpp"
+#include "base/message.hpp"
 #include "dispatch/tuning_table.hpp"
 
 namespace latentia {

@@ -2,7 +2,7 @@
 
 #include "backends/cpu/kernels.hpp"
 #include "backends/reference/kernels.hpp"
-#include "core/message.hpp"
+#include "base/message.hpp"
 
 #ifdef LATENTIA_WITH_CUDA
 #include "backends/cuda/ops.hpp"
@@ -10,8 +10,8 @@
 #endif
 
 #ifdef LATENTIA_WITH_HOPPER
-#include "backends/hopper/decode.hpp"
-#include "backends/hopper/prefill.hpp"
+#include "backends/hopper/decode/kernels.hpp"
+#include "backends/hopper/prefill/kernels.hpp"
 #endif
 
 namespace latentia::detail {

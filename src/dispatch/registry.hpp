@@ -4,8 +4,8 @@
 #include <string_view>
 #include <vector>
 
-#include "backends/device_ops.hpp"
-#include "backends/kernel.hpp"
+#include "backends/interface/device_ops.hpp"
+#include "backends/interface/kernel.hpp"
 
 namespace latentia::detail {
 

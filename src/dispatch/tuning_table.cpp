@@ -6,7 +6,7 @@
 #include <limits>
 #include <nlohmann/json.hpp>
 
-#include "core/message.hpp"
+#include "base/message.hpp"
 
 namespace latentia::detail {
 namespace {

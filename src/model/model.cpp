@@ -6,7 +6,7 @@
 #include <filesystem>
 #include <fstream>
 
-#include "core/message.hpp"
+#include "base/message.hpp"
 
 namespace latentia {
 namespace {

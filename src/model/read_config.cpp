@@ -5,7 +5,7 @@
 #include <numbers>
 #include <string>
 
-#include "core/json_fields.hpp"
+#include "base/json_fields.hpp"
 #include "latentia/model.hpp"
 
 namespace latentia {

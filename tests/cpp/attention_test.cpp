@@ -9,7 +9,7 @@
 #include <new>
 #include <vector>
 
-#include "core/arguments.hpp"
+#include "api/arguments.hpp"
 
 namespace {
 std::atomic<int> allocations = 0;

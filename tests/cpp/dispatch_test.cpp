@@ -6,9 +6,9 @@
 #include <limits>
 #include <random>
 
+#include "api/workspace.hpp"
 #include "backends/reference/elements.hpp"
 #include "backends/reference/kernels.hpp"
-#include "core/workspace.hpp"
 #include "dispatch/dispatcher.hpp"
 #include "latentia/attention.hpp"
 

@@ -4,8 +4,8 @@
 #include <set>
 #include <sstream>
 
-#include "serving/scheduler.hpp"
-#include "serving/trace.hpp"
+#include "tools/scheduler.hpp"
+#include "tools/trace.hpp"
 
 namespace latentia::detail {
 namespace {

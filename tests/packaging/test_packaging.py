@@ -51,7 +51,7 @@ def environment(tmp_path_factory):
 def test_the_wheel_has_its_stubs_and_nothing_stray(wheel):
     with zipfile.ZipFile(wheel) as archive:
         names = set(archive.namelist())
-    assert {"latentia/py.typed", "latentia/_core.pyi", "latentia/_bench/cases.csv"} <= names
+    assert {"latentia/py.typed", "latentia/_core.pyi", "latentia/_tools/bench/cases.csv"} <= names
     assert sum(name.endswith(".so") for name in names) == 1
     assert all(name.startswith("latentia") for name in names)
 

@@ -6,10 +6,10 @@ import pytest
 import torch
 
 import latentia as lt
-from latentia._bench import analysis, baselines, cases, results, runner, workloads
-from latentia._bench.cases import Case
-from latentia._bench.results import Measurement, Rates, Result, Run
-from latentia._cli import main
+from latentia._tools.bench import analysis, baselines, cases, results, runner, workloads
+from latentia._tools.bench.cases import Case
+from latentia._tools.bench.results import Measurement, Rates, Result, Run
+from latentia._tools.cli import main
 
 H100 = "NVIDIA H100 80GB HBM3"
 DECODE = "batch=3,heads=2,q_len=3,kv_len=40,lengths=ramp,page=16"

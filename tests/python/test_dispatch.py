@@ -9,8 +9,8 @@ import torch
 
 import latentia as lt
 from latentia import _core
-from latentia._bench import workloads
-from latentia._cli import main
+from latentia._tools.bench import workloads
+from latentia._tools.cli import main
 
 CONFIG = lt.Config(heads=4, softmax_scale=0.1, max_batch=2, max_tokens=4)
 AUTOMATIC = lt.Attention(CONFIG, "cpu")

@@ -3,8 +3,8 @@ import json
 import pytest
 
 import latentia as lt
-from latentia._cli import main
 from latentia._runtime.executor import Executor
+from latentia._tools.cli import main
 
 CONFIG = {
     "hidden_size": 64,

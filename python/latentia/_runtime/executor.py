@@ -11,9 +11,9 @@ import torch
 
 from latentia import _core
 from latentia._core import Error
-from latentia._phase_timer import PhaseTimer
+from latentia._layers.phase_timer import PhaseTimer
+from latentia._layers.step import Step
 from latentia._runtime.shapes import GraphShape, Request
-from latentia._step import Step
 
 # Enough to hide the planning of a prompt's step behind shorter steps.
 _STEPS_IN_FLIGHT = 4

@@ -6,15 +6,15 @@ from typing import Any
 
 import torch
 
-from latentia._attention import Attention
-from latentia._config import Config
 from latentia._core import Error, PagePool
-from latentia._device import DeviceLike
-from latentia._model import Model
+from latentia._layers.model import Model
+from latentia._layers.step import Step
+from latentia._ops.attention import Attention
+from latentia._ops.config import Config
+from latentia._ops.device import DeviceLike
 from latentia._runtime.executor import Executor, Forward
 from latentia._runtime.shapes import GraphShape, Request, graph_shapes, largest_step
-from latentia._sizing import Budget, CacheSize, divide_budget
-from latentia._step import Step
+from latentia._runtime.sizing import Budget, CacheSize, divide_budget
 
 # PyTorch serves tensors of up to 1 MiB from a pool of their own, which large steps hardly touch.
 _SMALL_TENSOR_BYTES = 2**20

@@ -4,8 +4,8 @@ import warnings
 from collections.abc import Iterable, Sequence
 from typing import NamedTuple
 
-from latentia._config import Config
 from latentia._core import Error
+from latentia._ops.config import Config
 
 
 class Request(NamedTuple):

@@ -6,8 +6,8 @@ import torch
 from torch import Tensor
 from transformers.cache_utils import Cache, CacheLayerMixin, DynamicCache, DynamicLayer
 
-from latentia._attention import Attention
 from latentia._core import Error
+from latentia._ops.attention import Attention
 
 
 def block_table(batch: int, pages_each: int, device: torch.device) -> Tensor:

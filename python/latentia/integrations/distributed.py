@@ -4,9 +4,9 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from latentia._attention import Attention
 from latentia._core import Error
-from latentia._tokens import find_slots, locate_tokens
+from latentia._layers.tokens import find_slots, locate_tokens
+from latentia._ops.attention import Attention
 
 __all__ = ["ContextParallel"]
 

@@ -5,9 +5,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from latentia._attention import Attention
-from latentia._config import Config
 from latentia._core import Error
+from latentia._ops.attention import Attention
+from latentia._ops.config import Config
 
 __all__ = [
     "FlashMLASchedMeta",

@@ -10,11 +10,11 @@ import torch
 from torch import Tensor, nn
 from transformers import DynamicCache, PreTrainedModel
 
-from latentia._attention import Attention
 from latentia._core import Error
-from latentia._layer import Layer
-from latentia._model import Model
-from latentia._step import Step
+from latentia._layers.layer import Layer
+from latentia._layers.model import Model
+from latentia._layers.step import Step
+from latentia._ops.attention import Attention
 from latentia.integrations._paged_cache import PagedLayer, block_table, paged_layers
 
 __all__ = ["MODEL_TYPES", "patch"]

@@ -7,7 +7,7 @@
 #include <limits>
 #include <optional>
 
-#include "backends/fault.hpp"
+#include "base/fault.hpp"
 #include "latentia/tensor.hpp"
 
 namespace latentia::detail::cpu {

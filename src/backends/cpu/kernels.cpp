@@ -7,7 +7,7 @@
 #include "backends/cpu/access.hpp"
 #include "backends/cpu/processor.hpp"
 #include "backends/cpu/scheduler.hpp"
-#include "core/message.hpp"
+#include "base/message.hpp"
 
 namespace latentia::detail {
 namespace cpu {

@@ -11,7 +11,7 @@
 #include "backends/cpu/access.hpp"
 #include "backends/cpu/cache_rows.hpp"
 #include "backends/cpu/kernels.hpp"
-#include "backends/host_ops.hpp"
+#include "backends/interface/host_ops.hpp"
 
 namespace latentia::detail {
 namespace cpu {

@@ -9,7 +9,7 @@
 #include <span>
 
 #include "backends/cpu/instruction_set.hpp"
-#include "backends/kernel.hpp"
+#include "backends/interface/kernel.hpp"
 
 namespace latentia::detail::cpu {
 

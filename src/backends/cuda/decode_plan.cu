@@ -4,10 +4,10 @@
 #include <string>
 
 #include "backends/cuda/decode_plan.cuh"
-#include "backends/cuda/launch.cuh"
-#include "backends/cuda/plan_kernel.cuh"
-#include "backends/cuda/sparse_plan.cuh"
-#include "backends/cuda/split_merge.cuh"
+#include "backends/cuda/merge/split_merge.cuh"
+#include "backends/cuda/plan/plan_kernel.cuh"
+#include "backends/cuda/plan/sparse_plan.cuh"
+#include "backends/cuda/ptx/launch.cuh"
 
 namespace latentia::detail::gpu {
 namespace {

@@ -9,8 +9,8 @@
 #include <cstddef>
 #include <cstdint>
 
-#include "backends/cuda/primitives.cuh"
-#include "backends/kernel.hpp"
+#include "backends/cuda/ptx/primitives.cuh"
+#include "backends/interface/kernel.hpp"
 
 namespace latentia::detail::gpu {
 

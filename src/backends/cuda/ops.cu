@@ -3,12 +3,12 @@
 #include <string>
 #include <vector>
 
-#include "backends/cuda/append.cuh"
-#include "backends/cuda/gather.cuh"
-#include "backends/cuda/keep_accepted.cuh"
-#include "backends/cuda/launch.cuh"
-#include "backends/cuda/merge.cuh"
+#include "backends/cuda/cache/append.cuh"
+#include "backends/cuda/cache/gather.cuh"
+#include "backends/cuda/cache/keep_accepted.cuh"
+#include "backends/cuda/merge/merge.cuh"
 #include "backends/cuda/ops.hpp"
+#include "backends/cuda/ptx/launch.cuh"
 
 namespace latentia::detail {
 namespace gpu {

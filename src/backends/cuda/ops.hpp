@@ -1,6 +1,6 @@
 #pragma once
 
-#include "backends/device_ops.hpp"
+#include "backends/interface/device_ops.hpp"
 
 namespace latentia::detail {
 

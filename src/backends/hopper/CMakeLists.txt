@@ -1,2 +1,2 @@
-latentia_cuda_sources(hopper_decode HOPPER decode.cu decode_fp8.cu decode_swapped.cu decode_wide.cu)
-latentia_cuda_sources(hopper_prefill HOPPER prefill.cu)
+latentia_cuda_sources(hopper HOPPER decode/code_fp8.cu decode/code_swapped.cu decode/code_wide.cu
+                      decode/kernels.cu prefill/kernels.cu)

@@ -2,7 +2,7 @@
 #include <algorithm>
 #include <array>
 
-#include "backends/cuda/launch.cuh"
+#include "backends/cuda/ptx/launch.cuh"
 #include "backends/portable/decode_kernel.cuh"
 #include "backends/portable/kernels.hpp"
 #include "backends/portable/support.hpp"

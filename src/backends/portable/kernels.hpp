@@ -3,7 +3,7 @@
 
 #include <vector>
 
-#include "backends/kernel.hpp"
+#include "backends/interface/kernel.hpp"
 
 namespace latentia::detail {
 

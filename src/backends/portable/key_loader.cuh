@@ -7,7 +7,7 @@
 // left for the products' float32 side.
 #pragma once
 
-#include "backends/cuda/cache_row.cuh"
+#include "backends/cuda/cache/cache_row.cuh"
 #include "backends/cuda/decode_plan.cuh"
 #include "backends/portable/tile.cuh"
 

@@ -4,8 +4,8 @@
 #include <optional>
 #include <string>
 
-#include "backends/kernel.hpp"
-#include "core/message.hpp"
+#include "backends/interface/kernel.hpp"
+#include "base/message.hpp"
 
 namespace latentia::detail::gpu::portable {
 

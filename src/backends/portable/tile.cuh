@@ -5,7 +5,7 @@
 // conflicts. A tile must start at a multiple of 128 bytes.
 #pragma once
 
-#include "backends/cuda/strided.cuh"
+#include "backends/cuda/ptx/strided.cuh"
 
 namespace latentia::detail::gpu::portable {
 

@@ -5,7 +5,7 @@
 #include <optional>
 #include <span>
 
-#include "backends/fault.hpp"
+#include "base/fault.hpp"
 #include "latentia/tensor.hpp"
 
 namespace latentia::detail::reference {

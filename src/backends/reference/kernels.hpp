@@ -3,8 +3,8 @@
 
 #include <vector>
 
-#include "backends/device_ops.hpp"
-#include "backends/kernel.hpp"
+#include "backends/interface/device_ops.hpp"
+#include "backends/interface/kernel.hpp"
 
 namespace latentia::detail {
 

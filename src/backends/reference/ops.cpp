@@ -3,7 +3,7 @@
 #include <cmath>
 #include <limits>
 
-#include "backends/host_ops.hpp"
+#include "backends/interface/host_ops.hpp"
 #include "backends/reference/cache_rows.hpp"
 #include "backends/reference/elements.hpp"
 #include "backends/reference/kernels.hpp"

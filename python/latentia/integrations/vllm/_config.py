@@ -5,7 +5,7 @@ from typing import Any
 import torch
 from vllm.config import VllmConfig
 
-from latentia._config import Config
+from latentia._ops.config import Config
 
 DTYPES = [torch.bfloat16, torch.float16, torch.float32]
 OLDEST_CHIP = 8  # The major compute capability.

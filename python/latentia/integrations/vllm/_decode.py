@@ -23,9 +23,9 @@ from vllm.v1.attention.backend import AttentionCGSupport, AttentionLayer
 from vllm.v1.attention.backends.mla.prefill import get_mla_prefill_backend
 from vllm.v1.kv_cache_interface import AttentionSpec
 
-from latentia._attention import Attention
-from latentia._config import Config
 from latentia._core import Error
+from latentia._ops.attention import Attention
+from latentia._ops.config import Config
 from latentia.integrations.distributed import ContextParallel
 from latentia.integrations.vllm._config import DTYPES, OLDEST_CHIP, layer_config
 from latentia.integrations.vllm._prefill import LatentiaPrefillBackend, SplitKeys

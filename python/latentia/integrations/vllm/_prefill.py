@@ -7,8 +7,8 @@ from torch import Tensor
 from vllm.platforms.interface import DeviceCapability
 from vllm.v1.attention.backends.mla.prefill import MLAPrefillBackend
 
-from latentia._attention import Attention
 from latentia._core import Error
+from latentia._ops.attention import Attention
 from latentia.integrations.vllm._config import DTYPES, OLDEST_CHIP, layer_config
 
 

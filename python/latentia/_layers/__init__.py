@@ -1,0 +1,1 @@
+"""A whole attention layer: its model, its step and its projections."""

@@ -1,0 +1,1 @@
+"""The library's operations on PyTorch's tensors."""

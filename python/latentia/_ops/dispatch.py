@@ -1,0 +1,69 @@
+"""Which kernels there are, and which is chosen."""
+
+import os
+from dataclasses import dataclass
+
+from latentia import _core
+from latentia._ops.config import Config
+from latentia._ops.device import DeviceLike, resolve_device
+
+PathLike = str | os.PathLike[str]
+
+
+@dataclass(frozen=True)
+class KernelReport:
+    """What dispatch makes of one kernel."""
+
+    name: str
+    backend: str
+    operation: str
+    """'decode' or 'prefill'."""
+    verdict: str
+    """'chosen', 'slower', 'excluded' (another was forced) or 'unsupported'."""
+    reason: str
+    slowdown: float | None
+    """Its time over the chosen kernel's, at the worst length where both were measured."""
+
+
+@dataclass(frozen=True)
+class KernelCheck:
+    """One kernel's result in the self-check."""
+
+    name: str
+    operation: str
+    error: float
+    """The largest relative error of a request."""
+    failure: str
+    """Empty if it passed."""
+
+
+def dispatch_settings(
+    backend: str, decode_backend: str, prefill_backend: str, tuning_table: PathLike | None
+) -> _core.Dispatch:
+    names = {
+        "backend": backend,
+        "decode_backend": decode_backend,
+        "prefill_backend": prefill_backend,
+    }
+    for argument, name in names.items():
+        if not isinstance(name, str):
+            raise _core.Error(f"{argument} is {name!r}; it must be 'auto' or a name")
+    table = "" if tuning_table is None else os.fspath(tuning_table)
+    return _core.Dispatch(backend, decode_backend, prefill_backend, table)
+
+
+def explain(
+    config: Config,
+    device: DeviceLike,
+    requests: int = 1,
+    max_q_len: int = 1,
+    *,
+    backend: str = "auto",
+    decode_backend: str = "auto",
+    prefill_backend: str = "auto",
+    tuning_table: PathLike | None = None,
+) -> list[KernelReport]:
+    """Every kernel of this build, with its verdict for a step of this shape. Nothing is run."""
+    settings = dispatch_settings(backend, decode_backend, prefill_backend, tuning_table)
+    rows = _core.explain(config, resolve_device(device), requests, max_q_len, settings)
+    return [KernelReport(*row) for row in rows]

@@ -1,0 +1,233 @@
+import dataclasses
+import gc
+import math
+import time
+from collections.abc import Callable
+from typing import Any
+
+import torch
+
+from latentia import _core
+from latentia._core import Error
+from latentia._layers.layer import Layer
+from latentia._layers.model import Model
+from latentia._ops.config import Config
+from latentia._runtime.executor import StepInputs
+from latentia._runtime.runtime import Runtime
+from latentia._runtime.sizing import Budget, free_memory
+from latentia._tools.replay.check import FP8_SCALE, Sample, judge, take_sample, tolerance_for
+from latentia._tools.replay.measures import StepWork, step_work, summarise
+from latentia._tools.replay.reference import ReferenceLayer
+
+REPORT_VERSION = 1
+SCOPE = (
+    "One attention layer on one rank, with random weights. Per-step times and rates cover "
+    "attention alone; they are not a model's throughput."
+)
+_VOCABULARY = 4096
+
+
+def default_budget(trace: _core.Trace, config: Config, device: torch.device) -> Budget:
+    """Room for every request of the trace, up to half of the free memory."""
+    lengths = [length for length in trace.cached_lengths() if length <= config.max_context]
+    pages = max(sum(-(-length // config.page_size) for length in lengths), 1)
+    wanted = pages * config.page_size * config.cache_row_bytes
+    return Budget(cache_bytes=min(wanted, free_memory(device) // 2))
+
+
+def _dense(model: Model) -> Model:
+    """Replay attends to every key, so it has no use for an indexer's pool."""
+    return dataclasses.replace(model, indexer_dim=0, indexer_layers=0)
+
+
+def _randomise(layer: Layer, generator: torch.Generator) -> None:
+    """Keeps activations at unit variance, so that softmax is far from uniform."""
+    for name, weight in layer.named_parameters():
+        if weight.dim() == 2:
+            weight.normal_(0, weight.shape[1] ** -0.5, generator=generator)
+        else:
+            weight.normal_(0 if name.endswith("bias") else 1, 0.1, generator=generator)
+
+
+class Replay:
+    """Starts a runtime with one layer when built; `run` serves the trace once."""
+
+    def __init__(
+        self,
+        trace: _core.Trace,
+        model: Model,
+        config: Config,
+        device: torch.device,
+        budget: Budget,
+        *,
+        samples: int,
+        seed: int = 0,
+        form: str = "auto",
+        backend: str = "auto",
+    ) -> None:
+        started = time.perf_counter()
+        if model.hidden_size == 0:
+            raise Error(f"{model.name}'s config has no hidden_size, which a layer needs")
+        self._trace, self._model, self._config, self._device = trace, model, config, device
+        self._form = form
+        self._kernels: set[str | None] = set()
+        self.runtime = Runtime(_dense(model), config, device, form=form, backend=backend)
+        generator = torch.Generator(device).manual_seed(seed)
+        self.layer = layer = Layer(model, self.runtime.step, ignore_extras=True)
+        _randomise(layer, generator)
+        self._embedding = embedding = torch.randn(
+            _VOCABULARY, model.hidden_size, generator=generator, device=device, dtype=config.dtype
+        )
+        scale = torch.full((1,), FP8_SCALE, device=device) if config.cache_format == "fp8" else None
+
+        def forward(inputs: StepInputs) -> torch.Tensor:
+            hidden = embedding.index_select(0, inputs.token_ids)
+            return layer.forward(hidden, inputs.caches[0], scale)
+
+        workspace = len(self.runtime.attention.workspace) + len(self.runtime.step.workspace)
+        if device.type == "cuda":
+            gc.collect()
+            self._outside_bytes = self.runtime._held_bytes() - workspace
+            self._outside_tensors = torch.cuda.memory_allocated(device) - workspace
+        self.runtime.start(forward, dataclasses.replace(budget, layers=1), timed=True)
+        self._executor = self.runtime._state.executor
+        self._scheduler = _core.Scheduler(
+            trace, self._executor.layout, self.runtime.pool, _VOCABULARY, samples, seed
+        )
+        self.skipped = self._scheduler.skipped
+        self._start_up_seconds = time.perf_counter() - started
+
+    def run(self, on_progress: Callable[[int], None] = lambda _finished: None) -> dict[str, Any]:
+        """Returns the report. `on_progress` gets the number of finished requests."""
+        on_gpu = self._device.type == "cuda"
+        if on_gpu:
+            torch.cuda.reset_peak_memory_stats(self._device)
+        started = time.perf_counter()
+        with self.runtime._on_device():
+            work, samples = self._serve(on_progress)
+        steps = list(zip(work, self.runtime.timings(), strict=True))
+        serving_seconds = time.perf_counter() - started
+        self.runtime.attention.check()
+
+        report = {
+            "version": REPORT_VERSION,
+            "scope": SCOPE,
+            "setup": self._setup(),
+            **self._served(),
+            "steps": {
+                "all": summarise(steps),
+                "decode": summarise([step for step in steps if step[0].decode_only]),
+                "with_prompts": summarise([step for step in steps if not step[0].decode_only]),
+                "from_graphs": self._executor.graph_steps,
+            },
+            "memory": self._memory() if on_gpu else None,
+        }
+        del self._executor
+        self.runtime.close()  # The check may need the memory.
+        started = time.perf_counter()
+        report["check"] = self._check(samples)
+        report["wall_seconds"] = {
+            "start_up": self._start_up_seconds,
+            "serving": serving_seconds,
+            "check": time.perf_counter() - started,
+        }
+        return report
+
+    def _serve(self, on_progress: Callable[[int], None]) -> tuple[list[StepWork], list[Sample]]:
+        executor, scheduler = self._executor, self._scheduler
+        work, samples = [], []
+        while step := scheduler.next(executor.next_buffer()):
+            shape, graph_steps = step.shape, executor.graph_steps
+            output = executor.launch(shape)
+            for probe in step.probes:
+                samples.append(take_sample(probe, output, executor.caches[0], executor.block_table))
+            del output  # Or two steps' outputs would be alive at once.
+            forms = executor.step.forms if executor.graph_steps == graph_steps else []
+            work.append(step_work(self._config, shape, forms))
+            if "expanded" in forms:
+                self._kernels.add(self.runtime.attention.prefill_kernel)
+            if "absorbed" in forms or not forms:
+                self._kernels.add(executor.decode_kernel)
+            if shape.new_table:
+                on_progress(scheduler.totals.requests)
+        on_progress(scheduler.totals.requests)
+        return work, samples
+
+    def _setup(self) -> dict[str, Any]:
+        model, config, device = self._model, self._config, self._device
+        left_out = [model.layer_refusal] if model.layer_refusal else []
+        if model.indexer_layers:
+            left_out.append("a sparse indexer picks its keys")
+        return {
+            "model": model.name,
+            "left_out": left_out,
+            "tensor_parallel": model.heads // config.heads,
+            "heads": config.heads,
+            "dtype": str(config.dtype).removeprefix("torch."),
+            "cache_format": config.cache_format,
+            "device": torch.cuda.get_device_name(device) if device.type == "cuda" else "cpu",
+            "form": self._form,
+            "kernels": sorted(filter(None, self._kernels)),
+            "page_size": config.page_size,
+            "max_batch": config.max_batch,
+            "max_tokens": config.max_tokens,
+            "max_context": config.max_context,
+        }
+
+    def _served(self) -> dict[str, Any]:
+        totals, pool = self._scheduler.totals, self.runtime.pool
+        return {
+            "requests": {
+                "served": totals.requests,
+                "skipped": [{"line": one.line, "reason": one.reason} for one in self.skipped],
+                "prompt_tokens": totals.prompt_tokens,
+                "output_tokens": totals.output_tokens,
+                "prefix_hit_tokens": totals.shared_tokens,
+                "prefix_hit_rate": totals.shared_tokens / max(totals.prompt_tokens, 1),
+            },
+            "pages": {"total": pool.pages, "peak": pool.peak_used, "leaked": pool.used},
+        }
+
+    def _memory(self) -> dict[str, int]:
+        """What the process held before the start, weights included, is outside the budget."""
+        size, device = self.runtime.size, self._device
+        return {
+            "workspace_bytes": size.workspace_bytes,
+            "activation_bytes": size.activation_bytes,
+            "cache_bytes": size.pools[0].bytes,
+            "estimated_peak_bytes": size.budget_bytes - size.unused_bytes,
+            "measured_peak_bytes": torch.cuda.max_memory_reserved(device) - self._outside_bytes,
+            "peak_tensor_bytes": torch.cuda.max_memory_allocated(device) - self._outside_tensors,
+            "allocations_after_lock": self.runtime.allocations_after_lock,
+        }
+
+    def _check(self, samples: list[Sample]) -> dict[str, Any]:
+        reference = ReferenceLayer(self._model, self.layer.state_dict(), self._embedding)
+        verdicts = [
+            judge(sample, self._config, self._trace, reference, self._embedding)
+            for sample in samples
+        ]
+        tolerance = tolerance_for(self._config)
+
+        def finite(error: float) -> float | None:
+            return error if math.isfinite(error) else None
+
+        mismatches = [
+            {
+                "line": verdict.line,
+                "position": verdict.position,
+                "output_error": finite(verdict.output_error),
+                "cache_error": finite(verdict.cache_error),
+            }
+            for verdict in verdicts
+            if max(verdict.output_error, verdict.cache_error) > tolerance
+        ]
+        return {
+            "passed": not mismatches,
+            "outputs": len(verdicts),
+            "cache_rows": sum(verdict.cache_rows for verdict in verdicts),
+            "tolerance": tolerance,
+            "worst_output_error": finite(max((one.output_error for one in verdicts), default=0)),
+            "worst_cache_error": finite(max((one.cache_error for one in verdicts), default=0)),
+            "mismatches": mismatches,
+        }

@@ -1,0 +1,1 @@
+latentia_sources(api arguments.cpp attention.cpp config.cpp merge.cpp self_check.cpp workspace.cpp)

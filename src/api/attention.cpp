@@ -1,0 +1,401 @@
+#include "latentia/attention.hpp"
+
+#include <algorithm>
+
+#include "api/arguments.hpp"
+#include "api/self_check.hpp"
+#include "api/workspace.hpp"
+#include "backends/interface/current_device.hpp"
+#include "base/message.hpp"
+#include "dispatch/dispatcher.hpp"
+
+namespace latentia {
+
+using namespace detail;
+
+namespace {
+
+constexpr std::int64_t kMaxTopK = 1 << 30;  // Padded to whole tiles, it stays within 32 bits.
+
+std::string describe(const Fault& fault, const Config& config) {
+  switch (fault.kind) {
+    case FaultKind::q_indptr:
+      return message("request ", fault.index, " ends at row ", fault.value, " in q_indptr, which",
+                     " must not be negative, fall, or pass the number of query rows");
+    case FaultKind::kv_indptr:
+      return message("request ", fault.index, " ends at row ", fault.value, " in kv_indptr, which",
+                     " must not be negative, fall, or pass the number of key rows");
+    case FaultKind::kv_len:
+      return message("request ", fault.index, " has a length of ", fault.value, " keys; it must",
+                     " not be negative, or pass its row of block_table or max_context (",
+                     config.max_context, ")");
+    case FaultKind::page:
+      return message("request ", fault.index, " has page ", fault.value,
+                     " in block_table, which is outside the cache");
+    case FaultKind::slot:
+      return message("token ", fault.index, " has slot ", fault.value,
+                     " in slots or indices, which is outside the cache");
+    case FaultKind::stale_plan:
+      return "a captured decode met a plan that was made for another kernel; capture plan and"
+             " decode together, or plan with the same max_q_len and number of requests";
+  }
+  return "the workspace was overwritten; it must belong to one Attention alone";
+}
+
+}  // namespace
+
+class Attention::State {
+ public:
+  State(const Registry& registry, const Config& config, Device device, const Dispatch& dispatch,
+        const std::optional<TensorView>& workspace)
+      : registry(registry),
+        dispatcher(registry, config, device, dispatch),
+        config(config),
+        device(dispatcher.device().device),
+        ops(dispatcher.ops()),
+        arguments(this->device, config.dtype),
+        layout(registry, config, dispatcher.device()) {
+    dispatcher.require_runnable();
+    const CurrentDevice current(ops, this->device);
+    if (workspace) {
+      const TensorView given =
+          arguments.bytes("workspace", *workspace, static_cast<std::int64_t>(layout.bytes()));
+      memory = given.data;
+    } else {
+      owned_memory = allocate(ops, layout.bytes());
+      memory = owned_memory.get();
+    }
+    ops.load();
+    build_kernels();
+  }
+
+  // Builds every kernel that dispatch can reach, and forgets the plan.
+  void build_kernels() {
+    batch.reset();
+    shape = {};
+    decode_kernels.clear();
+    prefill_kernel.reset();
+    dispatcher.require_runnable();
+    ops.zero(memory, layout.bytes());
+    const Regions regions = layout.divide(memory);
+    fault = regions.fault;
+    decode_kernels.resize(registry.decode.size());
+    for (const std::size_t index : dispatcher.reachable(Operation::decode)) {
+      decode_kernels[index] = registry.decode[index].create(
+          {config, dispatcher.device(), regions.decode, fault, regions.sparse});
+    }
+    decode_index = *dispatcher.choose(Operation::decode, shape);
+    sparse_index = *dispatcher.choose_sparse();
+    prefill_index = dispatcher.choose(Operation::prefill, shape);
+    if (prefill_index) {
+      prefill_kernel = registry.prefill[*prefill_index].create(
+          {config, dispatcher.device(), regions.prefill, fault});
+    }
+  }
+
+  [[nodiscard]] TensorView cache(const TensorView& view, bool written) const {
+    return arguments.cache(view, config, written);
+  }
+
+  [[nodiscard]] const float* scale(const CacheView& pool) const {
+    return arguments.scale(pool.scale, config.cache_format);
+  }
+
+  // The latent and rotary rows of some tokens.
+  [[nodiscard]] std::pair<TensorView, TensorView> rows(const TensorView& latent,
+                                                       const TensorView& rope, bool written) const {
+    const auto check = written ? &Arguments::output : &Arguments::input;
+    const TensorView first =
+        (arguments.*check)("latent", latent, {"[T, latent_dim]", {kAnySize, config.latent_dim}});
+    const TensorView second =
+        (arguments.*check)("rope", rope, {"[T, rope_dim]", {first.shape[0], config.rope_dim}});
+    if (written) require_distinct("rope", second, "latent", first);
+    return {first, second};
+  }
+
+  [[nodiscard]] AppendArgs append_args(const CacheView& pool, const TensorView& latent,
+                                       const TensorView& rope, const TensorView& slots,
+                                       bool in_place) const {
+    AppendArgs args{
+        .cache = cache(pool.rows, true), .format = config.cache_format, .scale = scale(pool)};
+    std::tie(args.latent, args.rope) = rows(latent, rope, in_place);
+    require_at_most("latent", args.latent.shape[0], "tokens", "the limit", Fault::kMaxIndex);
+    args.slots = arguments.indices("slots", slots, args.latent.shape[0]);
+    return args;
+  }
+
+  // The row offsets that set a call's number of requests.
+  [[nodiscard]] TensorView indptr(const char* name, const TensorView& view) const {
+    const TensorView checked = arguments.plain(name, view, DType::int32, {"[B + 1]", {kAnySize}});
+    if (checked.shape[0] == 0) fail(name, " is empty; it must be [B + 1], so [0] for no requests");
+    require_at_most(name, checked.shape[0] - 1, "requests", "max_batch", config.max_batch);
+    return checked;
+  }
+
+  [[nodiscard]] TensorView queries(const char* name, const TensorView& view, const char* spelling,
+                                   std::int64_t width) const {
+    const TensorView checked =
+        arguments.input(name, view, {spelling, {kAnySize, config.heads, width}});
+    require_at_most(name, checked.shape[0], "tokens", "max_tokens", config.max_tokens);
+    return checked;
+  }
+
+  [[nodiscard]] DecodeArgs decode_args(const TensorView& q_latent, const TensorView& q_rope,
+                                       const CacheView& pool, const Output& output) const {
+    DecodeArgs args{.q_latent =
+                        queries("q_latent", q_latent, "[T, heads, latent_dim]", config.latent_dim)};
+    const std::int64_t tokens = args.q_latent.shape[0];
+    args.q_rope = arguments.input(
+        "q_rope", q_rope, {"[T, heads, rope_dim]", {tokens, config.heads, config.rope_dim}});
+    args.cache = cache(pool.rows, false);
+    args.scale = scale(pool);
+    const Output result = arguments.result(
+        output, {"[T, heads, latent_dim]", {tokens, config.heads, config.latent_dim}});
+    args.out = result.out;
+    args.lse = result.lse;
+    require_distinct("out", args.out, "q_latent", args.q_latent);
+    return args;
+  }
+
+  const Registry& registry;
+  Dispatcher dispatcher;
+  const Config config;
+  const Device device;
+  const DeviceOps& ops;
+  const Arguments arguments;
+
+  const WorkspaceLayout layout;
+  std::shared_ptr<void> owned_memory;  // Declared before the kernels, so that it outlives them.
+  void* memory = nullptr;
+  FaultWord* fault = nullptr;
+  std::vector<std::unique_ptr<DecodeKernel>> decode_kernels;  // By place in the registry.
+  std::unique_ptr<PrefillKernel> prefill_kernel;
+  std::size_t decode_index = 0;
+  std::size_t sparse_index = 0;
+  std::optional<std::size_t> prefill_index;
+  std::optional<Batch> batch;
+  BatchShape shape;
+};
+
+Attention::Attention(const Config& config, Device device, const Dispatch& dispatch,
+                     const std::optional<TensorView>& workspace)
+    : Attention(builtin_registry(), config, device, dispatch, workspace) {}
+
+Attention::Attention(const Registry& registry, const Config& config, Device device,
+                     const Dispatch& dispatch, const std::optional<TensorView>& workspace)
+    : state_(std::make_unique<State>(registry, config, device, dispatch, workspace)) {}
+
+Attention::Attention(Attention&&) noexcept = default;
+Attention& Attention::operator=(Attention&&) noexcept = default;
+Attention::~Attention() = default;
+
+const Config& Attention::config() const { return state_->config; }
+
+Device Attention::device() const { return state_->device; }
+
+Tensor Attention::new_cache(std::int64_t pages) const {
+  const State& state = *state_;
+  const Config& config = state.config;
+  require_pages(pages, config);
+  const CurrentDevice current(state.ops, state.device);
+  const auto bytes = static_cast<std::size_t>(pages * config.page_size * cache_row_bytes(config));
+  std::shared_ptr<void> memory = allocate(state.ops, bytes);
+  state.ops.zero(memory.get(), bytes);
+  const CacheRow row = cache_row(config);
+  const TensorView view =
+      dense_view(memory.get(), row.dtype, state.device, {pages, config.page_size, row.size});
+  return {view, std::move(memory)};
+}
+
+void Attention::append(const CacheView& cache, const TensorView& latent, const TensorView& rope,
+                       const TensorView& slots, Stream stream) {
+  const State& state = *state_;
+  const AppendArgs args = state.append_args(cache, latent, rope, slots, false);
+  const CurrentDevice current(state.ops, state.device);
+  state.ops.append(args, state.fault, stream);
+}
+
+void Attention::fused_append(const CacheView& cache, const TensorView& latent,
+                             const TensorView& rope, const TensorView& slots,
+                             const NormAndRotary& steps, Stream stream) {
+  const State& state = *state_;
+  const Config& config = state.config;
+  const Arguments& arguments = state.arguments;
+  FusedAppendArgs args{.append = state.append_args(cache, latent, rope, slots, true),
+                       .norm_epsilon = steps.norm_epsilon,
+                       .rotary_scale = steps.rotary_scale,
+                       .rotary_style = steps.rotary_style};
+  const std::int64_t tokens = args.append.latent.shape[0];
+  args.q_rope = arguments.output("q_rope", steps.q_rope,
+                                 {"[T, heads, rope_dim]", {tokens, config.heads, config.rope_dim}});
+  require_distinct("q_rope", args.q_rope, "rope", args.append.rope);
+  args.positions = arguments.indices("positions", steps.positions, tokens);
+  args.norm_weight =
+      arguments.input("norm_weight", steps.norm_weight, {"[latent_dim]", {config.latent_dim}});
+  if (!(steps.norm_epsilon >= 0)) {
+    fail("norm_epsilon is ", steps.norm_epsilon, "; it must be zero or more");
+  }
+  if (steps.rotary_style != RotaryStyle::none) {
+    if (config.rope_dim % 2 != 0) {
+      fail("rope_dim is ", config.rope_dim, "; it must be even to be rotated in pairs");
+    }
+    args.inverse_frequencies =
+        arguments.plain("inverse_frequencies", steps.inverse_frequencies, DType::float32,
+                        {"[rope_dim / 2]", {config.rope_dim / 2}});
+  }
+  const CurrentDevice current(state.ops, state.device);
+  state.ops.fused_append(args, state.fault, stream);
+}
+
+void Attention::gather(const CacheView& cache, const TensorView& block_table,
+                       const TensorView& starts, const TensorView& kv_indptr,
+                       const TensorView& latent, const TensorView& rope, Stream stream) {
+  const State& state = *state_;
+  GatherArgs args{.cache = state.cache(cache.rows, false),
+                  .kv_indptr = state.indptr("kv_indptr", kv_indptr),
+                  .format = state.config.cache_format,
+                  .scale = state.scale(cache)};
+  const std::int64_t requests = args.kv_indptr.shape[0] - 1;
+  args.block_table = state.arguments.plain("block_table", block_table, DType::int32,
+                                           {"[B, W]", {requests, kAnySize}});
+  args.starts = state.arguments.plain("starts", starts, DType::int32, {"[B]", {requests}});
+  std::tie(args.latent, args.rope) = state.rows(latent, rope, true);
+  const CurrentDevice current(state.ops, state.device);
+  state.ops.gather(args, state.fault, stream);
+}
+
+void Attention::keep_accepted(const TensorView& cache, const TensorView& block_table,
+                              const TensorView& starts, const TensorView& accepted, Stream stream) {
+  const State& state = *state_;
+  const Arguments& arguments = state.arguments;
+  KeepAcceptedArgs args{
+      .cache = state.cache(cache, true),
+      .starts = arguments.plain("starts", starts, DType::int32, {"[B]", {kAnySize}})};
+  const std::int64_t requests = args.starts.shape[0];
+  require_at_most("starts", requests, "requests", "max_batch", state.config.max_batch);
+  args.block_table =
+      arguments.plain("block_table", block_table, DType::int32, {"[B, W]", {requests, kAnySize}});
+  args.accepted = arguments.plain("accepted", accepted, DType::int64, {"[B]", {requests}});
+  const CurrentDevice current(state.ops, state.device);
+  state.ops.keep_accepted(args, state.fault, stream);
+}
+
+void Attention::plan(const TensorView& q_indptr, const TensorView& kv_lens,
+                     const TensorView& block_table, const PlanOptions& options, Stream stream) {
+  State& state = *state_;
+  Batch batch{.q_indptr = state.indptr("q_indptr", q_indptr), .causal = options.causal};
+  const std::int64_t requests = batch.q_indptr.shape[0] - 1;
+  batch.kv_lens = state.arguments.plain("kv_lens", kv_lens, DType::int32, {"[B]", {requests}});
+  batch.block_table = state.arguments.plain("block_table", block_table, DType::int32,
+                                            {"[B, W]", {requests, kAnySize}});
+  if (options.max_q_len < 0) fail("max_q_len is ", options.max_q_len, "; it must be zero or more");
+  if (options.tree_mask) {
+    if (!options.causal)
+      fail("tree_mask was given, but causal is false; a tree narrows the causal mask");
+    batch.tree_mask =
+        state.arguments.plain("tree_mask", *options.tree_mask, DType::int64, {"[T]", {kAnySize}});
+  }
+  if (state.decode_kernels.empty()) state.dispatcher.require_runnable();
+
+  const CurrentDevice current(state.ops, state.device);
+  state.batch.reset();  // If the launch fails, the old plan may be half overwritten.
+  state.shape = {static_cast<int>(requests), options.max_q_len};
+  state.decode_index = *state.dispatcher.choose(Operation::decode, state.shape);
+  state.decode_kernels[state.decode_index]->plan(batch, stream);
+  state.batch = batch;
+}
+
+void Attention::decode(const TensorView& q_latent, const TensorView& q_rope, const CacheView& cache,
+                       const Output& output, Stream stream) {
+  const State& state = *state_;
+  if (!state.batch) fail("decode has no plan; call plan first");
+  const DecodeArgs args = state.decode_args(q_latent, q_rope, cache, output);
+  const TensorView& tree_mask = state.batch->tree_mask;
+  if (tree_mask.rank != 0 && tree_mask.shape[0] < args.q_latent.shape[0]) {
+    fail("q_latent has ", args.q_latent.shape[0], " tokens, but the plan's tree_mask has ",
+         tree_mask.shape[0], "; it must have a word for each");
+  }
+  const CurrentDevice current(state.ops, state.device);
+  state.decode_kernels[state.decode_index]->decode(*state.batch, args, stream);
+}
+
+void Attention::sparse(const TensorView& q_latent, const TensorView& q_rope, const CacheView& cache,
+                       const TensorView& indices, const Output& output, Stream stream) {
+  const State& state = *state_;
+  SparseArgs args{.decode = state.decode_args(q_latent, q_rope, cache, output)};
+  args.indices = state.arguments.plain("indices", indices, DType::int32,
+                                       {"[T, top_k]", {args.decode.q_latent.shape[0], kAnySize}});
+  require_at_most("indices", args.indices.shape[1], "slots for a token", "the limit", kMaxTopK);
+  if (state.decode_kernels.empty()) state.dispatcher.require_runnable();
+  const CurrentDevice current(state.ops, state.device);
+  state.decode_kernels[state.sparse_index]->sparse(args, stream);
+}
+
+void Attention::prefill(const TensorView& q, const TensorView& k_nope, const TensorView& k_rope,
+                        const TensorView& v, const TensorView& q_indptr,
+                        const TensorView& kv_indptr, const Output& output, bool causal,
+                        Stream stream) {
+  const State& state = *state_;
+  const Config& config = state.config;
+  const Arguments& arguments = state.arguments;
+  if (!state.prefill_kernel) state.dispatcher.refuse(Operation::prefill);
+  PrefillArgs args{
+      .q = state.queries("q", q, "[T, heads, nope_dim + rope_dim]",
+                         config.nope_dim + config.rope_dim),
+      .k_nope = arguments.input(
+          "k_nope", k_nope, {"[S, heads, nope_dim]", {kAnySize, config.heads, config.nope_dim}}),
+      .q_indptr = state.indptr("q_indptr", q_indptr),
+      .causal = causal};
+  const std::int64_t keys = args.k_nope.shape[0];
+  args.k_rope = arguments.input("k_rope", k_rope, {"[S, rope_dim]", {keys, config.rope_dim}});
+  args.v =
+      arguments.input("v", v, {"[S, heads, value_dim]", {keys, config.heads, config.value_dim}});
+  args.kv_indptr =
+      arguments.plain("kv_indptr", kv_indptr, DType::int32, {"[B + 1]", {args.q_indptr.shape[0]}});
+  const Output result = arguments.result(
+      output, {"[T, heads, value_dim]", {args.q.shape[0], config.heads, config.value_dim}});
+  args.out = result.out;
+  args.lse = result.lse;
+  require_distinct("out", args.out, "q", args.q);
+  require_distinct("out", args.out, "k_nope", args.k_nope);
+  require_distinct("out", args.out, "v", args.v);
+  const CurrentDevice current(state.ops, state.device);
+  state.prefill_kernel->prefill(args, stream);
+}
+
+void Attention::check() {
+  const State& state = *state_;
+  const CurrentDevice current(state.ops, state.device);
+  FaultWord word = 0;
+  state.ops.download(&word, state.fault, sizeof word);
+  if (word == 0) return;
+  state.ops.zero(state.fault, sizeof word);
+  throw Error(describe(Fault::unpack(word), state.config));
+}
+
+std::vector<KernelCheck> Attention::self_check() {
+  State& state = *state_;
+  const CurrentDevice current(state.ops, state.device);
+  std::vector<KernelCheck> checks =
+      detail::self_check(state.registry, state.config, state.dispatcher);
+  if (std::ranges::any_of(checks, [](const KernelCheck& one) { return !one.failure.empty(); })) {
+    state.build_kernels();
+  }
+  return checks;
+}
+
+std::string_view Attention::decode_kernel() const {
+  return state_->registry.decode[state_->decode_index].name;
+}
+
+std::string_view Attention::sparse_kernel() const {
+  return state_->registry.decode[state_->sparse_index].name;
+}
+
+std::string_view Attention::prefill_kernel() const {
+  return state_->prefill_kernel ? state_->registry.prefill[*state_->prefill_index].name : "";
+}
+
+std::string Attention::explain() const { return state_->dispatcher.describe(state_->shape); }
+
+}  // namespace latentia

@@ -1,0 +1,90 @@
+// Copying ranges of the paged cache to dense rows.
+//
+// A block fills 16 output rows in three steps, with a barrier before each: find the request that
+// owns each row, find each row's place in the cache, and copy, one warp to a row.
+// Owners are found by reading every range, not by bisection, which one bad entry would mislead.
+#pragma once
+
+#include "backends/cuda/cache/cache_row.cuh"
+#include "backends/interface/device_ops.hpp"
+
+namespace latentia::detail::gpu {
+
+constexpr int kGatherRows = 16;
+constexpr int kGatherThreads = 256;
+
+struct GatherParams {
+  Strided<const std::byte> cache;
+  Strided<const int> block_table, starts, kv_indptr;
+  Strided<Chunk> latent, rope;
+  std::int64_t rows, pages, table_width;
+  int requests, page_size;
+  RowLayout layout;
+  FaultWord* fault;
+};
+
+// Null, with a fault, if the key is outside the block table or its page is outside the cache.
+__device__ inline const std::byte* find_key(const GatherParams& params, int request,
+                                            std::int64_t row) {
+  const RowRange range(params.kv_indptr, request);
+  const std::int64_t start = *params.starts.at(request);
+  const std::int64_t key = start + row - range.begin;
+  if (start < 0 || key >= params.table_width * params.page_size) {
+    const std::int64_t length = start < 0 ? start : start + range.end - range.begin;
+    report(params.fault, FaultKind::kv_len, request, saturate(length));
+    return nullptr;
+  }
+  const int page = *params.block_table.at(request, key / params.page_size);
+  if (page < 0 || page >= params.pages) {
+    report(params.fault, FaultKind::page, request, page);
+    return nullptr;
+  }
+  return params.cache.at(page, key % params.page_size);
+}
+
+template <class Element>
+__global__ void __launch_bounds__(kGatherThreads)
+    gather_kernel(const __grid_constant__ GatherParams params) {
+  __shared__ int owners[kGatherRows];
+  __shared__ const std::byte* sources[kGatherRows];
+  const int thread = static_cast<int>(threadIdx.x);
+  const std::int64_t first_row = std::int64_t{blockIdx.x} * kGatherRows;
+  const std::int64_t end_row = min(first_row + kGatherRows, params.rows);
+
+  if (thread < kGatherRows) owners[thread] = params.requests;
+  __syncthreads();
+  for (int request = thread; request < params.requests; request += kGatherThreads) {
+    const RowRange range(params.kv_indptr, request);
+    if (range.fits(params.rows)) {
+      const std::int64_t end = min(std::int64_t{range.end}, end_row);
+#pragma unroll 1
+      for (std::int64_t row = max(std::int64_t{range.begin}, first_row); row < end; ++row) {
+        atomicMin(&owners[row - first_row], request);
+      }
+    } else if (blockIdx.x == 0) {
+      report(params.fault, FaultKind::kv_indptr, request, range.end);
+    }
+  }
+  __syncthreads();
+  if (thread < kGatherRows) {
+    const int owner = owners[thread];
+    sources[thread] =
+        owner < params.requests ? find_key(params, owner, first_row + thread) : nullptr;
+  }
+  __syncthreads();
+
+  const int latent_chunks = params.layout.latent_chunks;
+  const int chunks = latent_chunks + params.layout.rope_chunks;
+  for (std::int64_t row = first_row + thread / kWarpThreads; row < end_row;
+       row += kGatherThreads / kWarpThreads) {
+    const std::byte* source = sources[row - first_row];
+    Chunk* latent = params.latent.at(row);
+    Chunk* rope = params.rope.at(row);
+    for (int chunk = thread % kWarpThreads; chunk < chunks; chunk += kWarpThreads) {
+      Chunk* target = chunk < latent_chunks ? latent + chunk : rope + (chunk - latent_chunks);
+      *target = source == nullptr ? Chunk{} : load_chunk<Element>(params.layout, source, chunk);
+    }
+  }
+}
+
+}  // namespace latentia::detail::gpu

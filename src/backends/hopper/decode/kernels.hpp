@@ -1,0 +1,12 @@
+#pragma once
+
+#include <vector>
+
+#include "backends/interface/kernel.hpp"
+
+namespace latentia::detail {
+
+// Each is named for the rows that it attends to one pass over the keys, and runs any batch.
+std::vector<DecodeEntry> hopper_decode_entries();
+
+}  // namespace latentia::detail

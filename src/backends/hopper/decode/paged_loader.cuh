@@ -1,0 +1,249 @@
+// How decode's tiles are loaded from the cache. The kernels only see full tiles, with zeros
+// wherever there is no key, so nothing that the cache holds past a length can reach them.
+//
+// Each warp of the producer warpgroup loads two groups of every tile. A group of eight keys in one
+// page goes through the copy engine as a box; any other is copied row by row.
+#pragma once
+
+#include "backends/cuda/ptx/cluster.cuh"
+#include "backends/hopper/decode/tile.cuh"
+
+namespace latentia::detail::hopper {
+
+struct PagedDecodeParams {
+  CUtensorMap cache_map;  // Axes: a panel's columns, a page's keys, panels, pages.
+  DecodeParams decode;
+  bool has_dense_pages;
+  bool has_boxes;
+  bool has_only_boxes;  // But for the last tile of a piece.
+  int gang_blocks;      // Neighbouring blocks that attend different rows to the same keys.
+  int cluster_blocks;   // 2 if pairs of them load each box once for both, else 1.
+};
+
+// Call before wgmma reads a tile, which may have come by copy_async().
+__device__ inline void fence_keys(const PagedDecodeParams& params, bool is_last) {
+  if (is_last || !params.has_only_boxes) fence_async_proxy();
+}
+
+// The keys of a tile that were loaded. Each producer warp writes a quarter.
+union PresentKeys {
+  KeySet all;
+  std::uint16_t of_warp[kWarpgroupWarps];
+};
+
+// What the producer tells the consumers beside the tiles themselves.
+template <int kSlots>
+struct TileNotes {
+  static constexpr int kPieces = 8;  // More than can be under way at once.
+
+  Piece pieces[kPieces];
+  PresentKeys present[kSlots];
+  RingBarriers<kSlots> ring;
+
+  __device__ static int next(unsigned piece) { return (piece + 1) % kPieces; }
+
+  // For a whole warp. Every block of the cluster may write the slot next.
+  __device__ void release(int slot, int cluster_blocks, int arrivals = 1) {
+    if (const int lane = lane_index(); lane < cluster_blocks) {
+      arrive_in_block(ring.emptied[slot], lane, arrivals);
+    }
+  }
+};
+
+// `Shared` has `notes`, key_tile(), query_tile() and query_ring(), which may be the keys' ring.
+template <class Shared>
+class PagedLoader {
+ public:
+  __device__ PagedLoader(const PagedDecodeParams& params, Shared& shared, int warp)
+      : params_(params), shared_(shared), warp_(warp) {}
+
+  // Warps that are still idle call this, since copying queries would keep the first keys waiting.
+  __device__ void load_first_queries(const Piece* piece) {
+    load_queries(*piece, shared_.notes.pieces[0]);
+  }
+
+  __device__ void run(const Piece* piece) {
+    const DecodeParams& decode = params_.decode;
+    query_cursor().advance();
+    for (int record = 0, is_first = true;; record = shared_.notes.next(record), is_first = false) {
+      int begin = warp_uniform(piece->key_begin);
+      int entry = decode.table_entry(*piece, own_key(begin));
+      if (!is_first) load_queries(*piece, shared_.notes.pieces[record]);
+      for (int tiles = warp_uniform(tile_count(*piece)); tiles > 0; --tiles) {
+        const KeyPlace place = decode.place(*piece, own_key(begin), entry);
+        begin += kTileKeys;
+        // Before the copies, or it would come back only after them.
+        entry = decode.table_entry(*piece, own_key(begin));
+        load_keys(place);
+      }
+      if (piece->next == Piece::kNone) break;
+      piece = decode.plan.pieces + piece->next;
+    }
+    if (params_.cluster_blocks == 1) return;
+    // The block must outlive the other block's last arrival at its barriers.
+    for (int slot = 0; slot < Shared::kSlots; ++slot, keys_.advance()) {
+      shared_.notes.ring.wait_until_empty(keys_);
+    }
+  }
+
+ private:
+  using KeyTile = typename Shared::KeyTile;
+  static constexpr int kWarpKeys = kTileKeys / kWarpgroupWarps;
+  static constexpr unsigned kWholeGroup = (1U << kGroupRows) - 1;
+  static constexpr int kWarpGroups = kWarpKeys / kGroupRows;
+
+  __device__ int own_key(int tile_begin) const {
+    return tile_begin + warp_ * kWarpKeys + lane_index() % kWarpKeys;
+  }
+
+  __device__ auto& query_cursor() {
+    if constexpr (Shared::kHasOneRing) {
+      return keys_;
+    } else {
+      return queries_;
+    }
+  }
+
+  __device__ void load_queries(const Piece& piece, Piece& record) {
+    const DecodeParams& decode = params_.decode;
+    const int slot = shared_.query_ring().claim(query_cursor());
+    const auto tile = shared_.query_tile(slot);
+    Barrier& filled = shared_.query_ring().filled[slot];
+    const int first = static_cast<int>(blockIdx.x) * Shared::kRows;
+#pragma unroll 1
+    for (int base = warp_ * kCopyRows; base < Shared::kRows; base += kWarpgroupWarps * kCopyRows) {
+      const int row = base + lane_copy_row();
+      const int index = piece.first_row + first + row;
+      tile.load_row(row, decode.q_latent.row(index, decode.heads),
+                    decode.q_rope.row(index, decode.heads), decode.rope_dim,
+                    first + row < decode.live_rows(piece));
+    }
+    filled.hold_for_copies();
+    if (warp_ == 0 && lane_index() < static_cast<int>(sizeof(Piece) / sizeof(int))) {
+      reinterpret_cast<int*>(&record)[lane_index()] =
+          reinterpret_cast<const int*>(&piece)[lane_index()];
+      decode.report_if_cut_short(piece);
+    }
+    __syncwarp();
+    if (elect_one()) filled.arrive();
+  }
+
+  // Both halves of the warp hold the places of its 16 keys.
+  __device__ void load_keys(KeyPlace place) {
+    const unsigned present = __ballot_sync(kAllLanes, place.page >= 0);
+    const unsigned may_end_box =
+        present & __ballot_sync(kAllLanes, params_.has_boxes && place.offset >= kGroupRows - 1);
+    shared_.notes.ring.wait_until_empty(keys_);
+    Barrier& filled = shared_.notes.ring.filled[keys_.slot];
+    const KeyTile tile = shared_.key_tile(keys_.slot);
+    int boxes = 0;
+#pragma unroll 1
+    for (int group = 0; group < kWarpGroups; ++group) {
+      const int last_lane = (group + 1) * kGroupRows - 1;
+      if (may_end_box >> last_lane & 1) {
+        ++boxes;
+        load_box(tile, group, place_of(place, group * kGroupRows), filled);
+      } else if (!KeyTile::kIsNative && (~present >> group * kGroupRows & kWholeGroup) == 0) {
+        ++boxes;
+        load_rows(tile, group, place, filled);
+      } else {
+        copy_group(tile, group, place);
+      }
+    }
+    if (boxes < kWarpGroups) filled.hold_for_copies();
+    __syncwarp();
+    if (elect_one()) {
+      shared_.notes.present[keys_.slot].of_warp[warp_] = present;
+      filled.arrive_expecting(boxes * KeyTile::kBoxBytes);
+    }
+    keys_.advance();
+  }
+
+  __device__ static KeyPlace place_of(KeyPlace place, int lane) {
+    return {__shfl_sync(kAllLanes, place.page, lane), __shfl_sync(kAllLanes, place.offset, lane)};
+  }
+
+  // For a copy that serves this many blocks. The rest of the gang will want the keys from L2.
+  __device__ CachePolicy policy(int blocks) const {
+    return blocks == params_.gang_blocks ? CachePolicy::read_once() : CachePolicy::reused();
+  }
+
+  __device__ void load_box(KeyTile tile, int group, KeyPlace first, Barrier& filled) const {
+    const bool is_shared = params_.cluster_blocks > 1;
+    if ((is_shared && group != cluster_rank()) || !elect_one()) return;
+    const BoxTarget target{tile.group(warp_ * kWarpGroups + group), filled,
+                           policy(params_.cluster_blocks), is_shared};
+    if constexpr (KeyTile::kIsNative) {
+      target.load(params_.cache_map, first.offset, first.page);
+    } else {
+      target.load(params_.decode.key_row(first), KeyTile::kBoxBytes);
+    }
+  }
+
+  // FP8 rows are not swizzled, so the copy engine can take them one by one too.
+  __device__ void load_rows(KeyTile tile, int group, KeyPlace place, Barrier& filled) const {
+    if constexpr (!KeyTile::kIsNative) {
+      if (const int lane = lane_index(); lane / kGroupRows == group) {
+        const BoxTarget target{tile.row(warp_ * kWarpKeys + lane), filled, policy(1), false};
+        target.load(params_.decode.key_row(place), KeyTile::kRowBytes);
+      }
+      __syncwarp();
+    }
+  }
+
+  __device__ void copy_group(KeyTile tile, int group, KeyPlace places) const {
+    // The tokens of a sparse prompt choose many of the same keys.
+    const CachePolicy keeping = params_.decode.is_sparse ? CachePolicy::reused() : policy(1);
+#pragma unroll 1
+    for (int base = 0; base < kGroupRows; base += kCopyRows) {
+      const int key = group * kGroupRows + base + lane_copy_row();
+      const KeyPlace place = place_of(places, key);
+      tile.load_key(warp_ * kWarpKeys + key, params_.decode.key_row(place), params_.decode.rope_dim,
+                    place.page >= 0, keeping);
+    }
+  }
+
+  const PagedDecodeParams& params_;
+  Shared& shared_;
+  const int warp_;
+  RingCursor<Shared::kSlots> keys_;
+  RingCursor<Shared::kQuerySlots> queries_;
+};
+
+// For an idle warp. It starts a few keys on their way while the producer still looks up their page.
+// More would delay the queries. Each block of a gang takes its own.
+__device__ inline void prefetch_first_keys(const PagedDecodeParams& params, const Piece& piece) {
+  constexpr int kKeys = 16;
+  const DecodeParams& decode = params.decode;
+  const int page_size = decode.page_size.value();
+  const int skipped = static_cast<int>(blockIdx.x) * kKeys;
+  const int offset =
+      piece.key_begin - decode.page_size.quotient(piece.key_begin) * page_size + skipped;
+  const int keys = min(min(kKeys, page_size - offset), piece.key_end - piece.key_begin - skipped);
+  const bool exists =
+      static_cast<unsigned>(piece.likely_page) < static_cast<unsigned>(decode.pages);
+  if (params.has_dense_pages && exists && keys > 0 && elect_one()) {
+    prefetch_bytes(decode.key_row({piece.likely_page, offset}),
+                   keys * static_cast<int>(decode.key_bytes));
+  }
+}
+
+// What every decode kernel does before its warps part ways. Returns the block's first piece, or
+// null if it has none.
+template <class Shared>
+__device__ const Piece* start_block(const PagedDecodeParams& params, Shared& shared) {
+  if (threadIdx.x == 0) {
+    if (Shared::KeyTile::kIsNative && params.has_boxes) prefetch_map(params.cache_map);
+    shared.init_barriers(params.cluster_blocks);
+    publish_barriers();
+  }
+  fetch_parameters(params);
+  __syncthreads();
+  if (params.cluster_blocks > 1) sync_cluster();
+  wait_for_previous_kernel();
+  let_next_kernel_start();
+  const Piece* first = params.decode.plan.first_pieces + blockIdx.y;
+  return params.decode.has_work(*first) ? first : nullptr;
+}
+
+}  // namespace latentia::detail::hopper

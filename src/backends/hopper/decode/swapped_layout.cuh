@@ -1,0 +1,89 @@
+// Where things are in the registers of swapped.cuh, whose accumulators have a row of the
+// batch in each column.
+#pragma once
+
+#include "backends/hopper/decode/tile.cuh"
+
+namespace latentia::detail::hopper {
+
+constexpr int kSummers = 2;
+
+enum SwappedBarrier { kScorerBarrier = 1, kFirstSummerBarrier };
+
+template <int kRows>
+struct SwappedLayout {
+  static constexpr int kValues = kRows / 2;      // Of one accumulator, in a thread.
+  static constexpr int kThreadRows = kRows / 4;  // That those values belong to.
+
+  __device__ static constexpr int slot_of(int value) { return value / 4 * 2 + value % 2; }
+  // Which of the thread's two keys, or value columns.
+  __device__ static constexpr int half_of(int value) { return value / 2 % 2; }
+  __device__ static constexpr int value_at(int slot, int half) {
+    return slot / 2 * 4 + half * 2 + slot % 2;
+  }
+
+  __device__ static int row_of(unsigned slot) {
+    return slot / 2 * 8 + lane_index() % 4 * 2 + slot % 2;
+  }
+
+  // Calls `action(slot, row)` for each of the thread's rows.
+  template <class Action>
+  __device__ static void for_rows(Action action) {
+    const int first = row_of(0);
+#pragma unroll
+    for (int slot = 0; slot < kThreadRows; ++slot) action(slot, first + slot / 2 * 8 + slot % 2);
+  }
+
+  template <int kTiles, class FactorOf>
+  __device__ static void scale(float (&sums)[kTiles][kValues], FactorOf factor_of) {
+    for_rows([&](int slot, int row) {
+      const float factor = factor_of(row);
+#pragma unroll
+      for (int i = 0; i < 2 * kTiles; ++i) sums[i / 2][value_at(slot, i % 2)] *= factor;
+    });
+  }
+
+  // Reduces each row over the warp's 16 keys, into the warp's place in `results`. At each step a
+  // lane hands half of its rows to its partner.
+  template <int kStep = 4, int kCount = kThreadRows, class Reduce>
+  __device__ static void reduce_keys(float (&values)[kThreadRows], float4* results, int warp,
+                                     Reduce reduce, int first_slot = 0) {
+    if constexpr (kStep < kWarpThreads) {
+      constexpr int kNext = ceil_div(kCount, 2);
+      const bool keeps_upper = (lane_index() & kStep) != 0;
+#pragma unroll
+      for (int i = 0; i < kNext; ++i) {
+        const float lower = values[i];
+        const float upper = values[i + kCount / 2];
+        values[i] = reduce(keeps_upper ? upper : lower,
+                           __shfl_xor_sync(kAllLanes, keeps_upper ? lower : upper, kStep));
+      }
+      reduce_keys<2 * kStep, kNext>(values, results, warp, reduce,
+                                    first_slot + (keeps_upper ? kCount / 2 : 0));
+    } else {
+#pragma unroll
+      for (int i = 0; i < kCount; ++i) {
+        reinterpret_cast<float*>(results + row_of(first_slot + i))[warp] = values[i];
+      }
+    }
+  }
+
+  // Writes a warp's share of an accumulator by rows. `chunk_at(row, index)` gives the addresses.
+  template <class Element, class ChunkAt>
+  __device__ static void store_transposed(const float (&values)[kValues], int warp,
+                                          ChunkAt chunk_at) {
+    const unsigned lane = lane_index();
+#pragma unroll
+    for (int first = 0; first < kValues; first += 8) {
+      std::uint32_t pairs[4];
+#pragma unroll
+      for (int i = 0; i < 4; ++i) {
+        pairs[i] = pack_pair<Element>(values[first + 2 * i], values[first + 2 * i + 1]);
+      }
+      store_matrices<true>(chunk_at(2 * first + lane / 16 * 8 + lane % 8, 2 * warp + lane / 8 % 2),
+                           pairs);
+    }
+  }
+};
+
+}  // namespace latentia::detail::hopper

@@ -1,0 +1,11 @@
+#pragma once
+
+#include <vector>
+
+#include "backends/interface/kernel.hpp"
+
+namespace latentia::detail {
+
+std::vector<PrefillEntry> hopper_prefill_entries();
+
+}  // namespace latentia::detail

@@ -1,0 +1,158 @@
+// The four warps that feed the math warps: schedule and queries, keys, values, and padding rows.
+//
+// Every tensor map has two axes along the rows: a window of one box, and where that window starts.
+// A box that begins before its request is given a negative place in the window, so the copy engine
+// writes zeros for those rows and never reads them: a neighbour's NaN cannot enter.
+#pragma once
+
+#include "backends/cuda/ptx/cluster.cuh"
+#include "backends/hopper/prefill/schedule.cuh"
+
+namespace latentia::detail::hopper::prefill {
+
+// `row` counts from `request_begin`, and may be negative.
+__device__ inline BoxCorner window_at(int panel, int request_begin, int row, int head) {
+  return {panel * kPanelColumns, min(row, 0), request_begin + max(row, 0), head};
+}
+
+template <class Shape>
+__device__ void load_queries(const Params& params, Shared<Shape>& shared, const Work& work) {
+  Barrier& full = shared.query_ring.full[0];
+  if (work.idle_steps == work.steps) {
+    full.arrive();
+    return;
+  }
+  full.arrive_expecting(shared.queries.kBytes);
+#pragma unroll
+  for (int panel = 0; panel < Shape::kKeyPanels; ++panel) {
+    load_box(shared_address(shared.queries.bytes[panel]), params.q,
+             window_at(panel, work.first_row + work.foreign_rows, -work.foreign_rows, work.head),
+             full);
+  }
+}
+
+// A cluster's first ticket is its own number. Its first block draws the later ones, each as late
+// as it can, so that the work goes to whichever cluster is about to be free.
+template <class Shape>
+__device__ int draw_ticket(const Params& params, Shared<Shape>& shared, unsigned item) {
+  if (cluster_rank(params) != 0) {
+    if (thread_lane() == 0) shared.ticket_sent.arrive_expecting(sizeof(int));
+    shared.ticket_sent.wait(item % 2);
+    return shared.ticket;
+  }
+  shared.ticket_wanted.wait(item % 2);
+  int ticket = 0;
+  if (thread_lane() == 0) {
+    ticket = params.clusters + atomicAdd(params.tickets_drawn, 1);
+    if (params.cluster_blocks > 1) send_to_block(shared.ticket, ticket, shared.ticket_sent, 1);
+  }
+  return warp_uniform(ticket);
+}
+
+template <class Shape>
+__device__ void run_schedule(const Params& params, Shared<Shape>& shared) {
+  Schedule<Shape> schedule(params, shared.plans);
+  int ticket = static_cast<int>(blockIdx.x) >> (params.cluster_blocks - 1);
+  for (unsigned item = 0;; ++item) {
+    const bool exists = schedule.reach(ticket);
+    Work& work = shared.work[item % kWorkSlots];
+    shared.work_ring.wait_until_empty(item);
+    if (exists) {
+      schedule.describe(ticket, work);
+    } else if (thread_lane() == 0) {
+      work.steps = Work::kNoMore;
+    }
+    __syncwarp();
+    if (thread_lane() == 0) shared.work_ring.full[item % kWorkSlots].arrive();
+    if (!exists) break;
+
+    shared.query_ring.wait_until_empty(item);
+    if (elect_one()) load_queries(params, shared, work);
+    __syncwarp();
+    ticket = draw_ticket(params, shared, item);
+  }
+  // Every ticket that exists leads to one draw, so this was the last.
+  if (ticket == params.clusters + schedule.tickets() - 1 && cluster_rank(params) == 0 &&
+      thread_lane() == 0) {
+    *params.tickets_drawn = 0;
+  }
+}
+
+enum class Operand { keys, values };
+
+// One thread's job. Of each step's two boxes a lone block loads both, and a paired block one, into
+// both blocks.
+template <class Shape, Operand kOperand>
+__device__ void stream_operand(const Params& params, Shared<Shape>& shared) {
+  constexpr bool kKeys = kOperand == Operand::keys;
+  constexpr int kPanels = kKeys ? Shape::kKeyPanels : Shape::kValuePanels;
+  Ring<kStages>& ring = kKeys ? shared.key_ring : shared.value_ring;
+  unsigned use = 0;
+  for (unsigned item = 0;; ++item) {
+    shared.work_ring.wait_until_full(item);
+    const Work& work = shared.work[item % kWorkSlots];
+    const int steps = work.steps;
+    if (steps == Work::kNoMore) return;
+    if (kKeys && steps == 0) arrive_in_block(shared.ticket_wanted, 0);
+
+#pragma unroll 1
+    for (int step = 0; step < steps; ++step, ++use) {
+      if (kKeys && step == steps - 1) arrive_in_block(shared.ticket_wanted, 0);
+      const int first_key = work.key_end - (step + 1) * Shape::kStepKeys;
+      const int kv_begin = work.kv_begin;
+      const int head = work.head;
+      const std::uint32_t stage = kKeys ? shared_address(&shared.keys[use % kStages])
+                                        : shared_address(&shared.values[use % kStages]);
+      Barrier& full = ring.full[use % kStages];
+      ring.wait_until_empty(use);
+      full.arrive_expecting(kPanels * Shape::kPanelBytes);
+#pragma unroll 1
+      for (int box = cluster_rank(params); box < 2; box += params.cluster_blocks) {
+#pragma unroll
+        for (int panel = 0; panel < kPanels; ++panel) {
+          const bool rotary = kKeys && panel == kPanels - 1;
+          const CUtensorMap& map = rotary ? params.k_rope : kKeys ? params.k_nope : params.v;
+          const BoxCorner corner = window_at(rotary ? 0 : panel, kv_begin,
+                                             first_key + box * Shape::kBoxKeys, rotary ? 0 : head);
+          const std::uint32_t destination =
+              stage + panel * Shape::kPanelBytes + box * Shape::kBoxKeys * kPanelRowBytes;
+          if (params.cluster_blocks == 1) {
+            load_box(destination, map, corner, full);
+          } else {
+            multicast_box(destination, map, corner, full, 0b11);
+          }
+        }
+      }
+    }
+    shared.work_ring.empty[item % kWorkSlots].arrive();
+  }
+}
+
+// Writes (0, -inf) to the rows before the first request and after the last.
+template <class Shape>
+__device__ void clear_padding(const Params& params) {
+  constexpr int kRowChunks = Shape::kValue * 2 / kChunkBytes;
+  const int begin = row_or_zero(params.q_indptr[0], params.q_rows);
+  int end = 0;
+  for (int entry = thread_lane(); entry <= params.requests; entry += kWarpThreads) {
+    end = max(end, row_or_zero(params.q_indptr[entry], params.q_rows));
+  }
+  const int used_rows = __reduce_max_sync(kAllLanes, end) - begin;
+
+#pragma unroll 1
+  for (unsigned spare = blockIdx.x; spare < params.q_rows - used_rows; spare += gridDim.x) {
+    const std::int64_t row = spare < begin ? spare : spare + used_rows;
+#pragma unroll 1
+    for (int head = thread_lane() / kRowChunks; head < params.heads;
+         head += kWarpThreads / kRowChunks) {
+      const int chunk = thread_lane() % kRowChunks;
+      std::uint16_t* out = params.out + row * params.out_row_stride + head * params.out_head_stride;
+      reinterpret_cast<uint4*>(out)[chunk] = uint4{};
+      if (chunk == 0) {
+        params.lse[row * params.lse_row_stride + head * params.lse_head_stride] = -kInfinity;
+      }
+    }
+  }
+}
+
+}  // namespace latentia::detail::hopper::prefill

@@ -1,0 +1,238 @@
+// Turns ticket numbers into work, with no launch or table of its own: one warp of every block
+// derives the same plan from the two indptrs, 32 requests at a time, a request to a lane.
+//
+// An item is one head's tile of queries (two neighbouring tiles, for a pair of blocks). Tickets run
+// through a window's requests from the most keys to the fewest, and through a request in groups of
+// heads, longest item first. Items that would hold up the end are cut along their keys into parts.
+#pragma once
+
+#include "backends/hopper/prefill/layout.cuh"
+
+namespace latentia::detail::hopper::prefill {
+
+// An indptr entry outside its tensor claims no rows.
+__device__ inline int row_or_zero(int entry, int rows) {
+  return entry >= 0 && entry <= rows ? entry : 0;
+}
+
+template <class Shape>
+class Schedule {
+ public:
+  __device__ Schedule(const Params& params, RequestPlan (&plans)[kWarpThreads])
+      : params_(params), plans_(plans) {
+    float steps = 0;
+    for (int first = 0; first < params.requests; first += kWarpThreads) {
+      const Request request = read_request(first);
+      const int items = tiles(request) * params.heads;
+      items_left_ += __reduce_add_sync(kAllLanes, items);
+      steps += 0.5F * static_cast<float>(items) *
+               static_cast<float>(longest(request) + shortest(request));
+    }
+    fair_steps_ = __fdividef(warp_sum(steps), static_cast<float>(params.clusters));
+    last_wave_items_ = static_cast<int>(static_cast<unsigned>(items_left_) % params.clusters);
+    rows_claimed_ = 0;
+  }
+
+  // Plans as far as this ticket, and says if there is such a one. Tickets must not fall.
+  __device__ bool reach(int ticket) {
+    while (ticket >= tickets_planned_) {
+      if (items_left_ == 0 || next_request_ >= params_.requests) return false;
+      plan_window();
+    }
+    return true;
+  }
+
+  // All the tickets of the launch, once reach() has failed.
+  [[nodiscard]] __device__ int tickets() const { return tickets_planned_; }
+
+  // The lane whose request holds the ticket writes `work`.
+  __device__ void describe(int ticket, Work& work) const {
+    const RequestPlan& plan = plans_[thread_lane()];
+    unsigned item = ticket - plan.first_ticket;
+    if (item >= plan.whole_items + (plan.items - plan.whole_items) * plan.parts) return;
+
+    unsigned part = 0;
+    unsigned parts = 1;
+    if (item >= plan.whole_items) {
+      const unsigned piece = item - plan.whole_items;
+      parts = plan.parts;
+      part = piece % parts;
+      item = plan.whole_items + piece / parts;
+      work.first_slot =
+          (plan.first_slot + piece - part) * params_.cluster_blocks + cluster_rank(params_) * parts;
+    }
+    work.part = static_cast<int>(part);
+    work.parts = static_cast<int>(parts);
+
+    // A group of heads is small, so that its keys stay in L2, but has enough items for its short
+    // ones to even out its long ones. Counting from the end makes the last group a full one.
+    const Request& request = plan.request;
+    const unsigned tile_count = tiles(request);
+    const unsigned group_heads =
+        is_flat(request) ? 1 : ceil_div<unsigned>(kGroupWaves * params_.clusters, tile_count);
+    const unsigned from_end = plan.items - 1 - item;
+    const unsigned first_head = from_end / (group_heads * tile_count) * group_heads;
+    const unsigned heads = min(group_heads, params_.heads - first_head);
+    const unsigned in_group = from_end - first_head * tile_count;
+    work.head = static_cast<int>(first_head + in_group % heads);
+
+    // Tiles and steps are laid out from the request's end, which aligns them with the diagonal.
+    const int rows_after_item = static_cast<int>(tile_count - 1 - in_group / heads) * item_rows();
+    const int key_end = max(0, request.kv_len - (params_.causal ? rows_after_item : 0));
+    const unsigned item_steps = ceil_div<unsigned>(key_end, Shape::kStepKeys);
+    const int first_step = static_cast<int>(item_steps * part / parts);
+    const int steps = static_cast<int>(item_steps * (part + 1) / parts) - first_step;
+    work.steps = steps;
+    work.kv_begin = request.kv_begin;
+    work.key_end = key_end - first_step * Shape::kStepKeys;
+
+    const int rows_after_tile = cluster_rank(params_) * kTileRows;
+    const int first_row = request.q_len - rows_after_item - rows_after_tile - kTileRows;
+    work.first_row = request.q_begin + first_row;
+    work.foreign_rows = max(0, -first_row);
+    work.visible_keys = params_.causal ? key_end - rows_after_tile - kTileRows + 1 : key_end;
+    const int masked_steps = params_.causal ? rows_after_tile / Shape::kStepKeys : 0;
+    work.idle_steps =
+        first_row <= -kTileRows ? steps : min(steps, max(0, masked_steps - first_step));
+  }
+
+ private:
+  static constexpr int kGroupWaves = 2;
+  static constexpr int kMaxParts = 32;
+  static constexpr int kMinPartSteps = 3;
+  // What cutting costs, in steps: for each part to start and save its result, and to be merged.
+  static constexpr float kPartSteps = 1.5F;
+  static constexpr float kMergeSteps = 0.6F;
+
+  [[nodiscard]] __device__ int item_rows() const { return kTileRows * params_.cluster_blocks; }
+
+  [[nodiscard]] __device__ int tiles(const Request& request) const {
+    const unsigned single = ceil_div<unsigned>(request.q_len, kTileRows);
+    return static_cast<int>(params_.cluster_blocks == 1 ? single : ceil_div(single, 2U));
+  }
+
+  [[nodiscard]] __device__ int longest(const Request& request) const {
+    return static_cast<int>(ceil_div<unsigned>(request.kv_len, Shape::kStepKeys));
+  }
+
+  [[nodiscard]] __device__ int shortest(const Request& request) const {
+    if (!params_.causal) return longest(request);
+    return max(0, longest(request) - (tiles(request) - 1) * (item_rows() / Shape::kStepKeys));
+  }
+
+  // Whether a request's items are of much the same length, so that they cannot balance each other.
+  [[nodiscard]] __device__ bool is_flat(const Request& request) const {
+    return 2 * shortest(request) > longest(request);
+  }
+
+  // Each request gets the rows that no earlier one has claimed, so that every row has one writer
+  // whatever q_indptr holds. A request with a bad kv_indptr gets no keys.
+  __device__ Request read_request(int first) {
+    const int index = min(first + thread_lane(), params_.requests - 1);
+    const int q_begin = params_.q_indptr[index];
+    const int q_end = params_.q_indptr[index + 1];
+    const int kv_begin = params_.kv_indptr[index];
+    const int kv_end = params_.kv_indptr[index + 1];
+    const bool bad_rows = q_begin < 0 || q_end < q_begin || q_end > params_.q_rows;
+    const bool bad_keys = kv_begin < 0 || kv_end < kv_begin || kv_end > params_.kv_rows;
+    if ((bad_rows || bad_keys) && blockIdx.x == 0) {
+      report(params_.fault, bad_rows ? FaultKind::q_indptr : FaultKind::kv_indptr, index,
+             bad_rows ? q_end : kv_end);
+    }
+
+    const int begin = max(rows_claimed_, warp_running_max(row_or_zero(q_begin, params_.q_rows)));
+    rows_claimed_ = __shfl_sync(kAllLanes, begin, kWarpThreads - 1);
+    const bool exists = first + thread_lane() < params_.requests;
+    const int q_len = exists ? max(0, row_or_zero(q_end, params_.q_rows) - begin) : 0;
+    return {begin, q_len, kv_begin, q_len == 0 || bad_keys ? 0 : kv_end - kv_begin};
+  }
+
+  // The sum of `value` over the window's requests that run before this lane's.
+  [[nodiscard]] __device__ int sum_before(int value, int length) const {
+    const int count = min(kWarpThreads, params_.requests - next_request_);
+    int sum = 0;
+#pragma unroll 2
+    for (int other = 0; other < count; ++other) {
+      const int other_length = __shfl_sync(kAllLanes, length, other);
+      const int other_value = __shfl_sync(kAllLanes, value, other);
+      if (other_length + (other < thread_lane() ? 1 : 0) > length) sum += other_value;
+    }
+    return sum;
+  }
+
+  // Into how many parts to cut each of this lane's `items`: tries filling one wave of blocks, then
+  // two and so on, and keeps what should end soonest. `share` is a block's steps if all were even.
+  [[nodiscard]] __device__ int choose_parts(int items, int length, float share) const {
+    int best_parts = 1;
+    float best_steps = static_cast<float>(__reduce_max_sync(kAllLanes, items > 0 ? length : 0));
+#pragma unroll 1
+    for (int waves = 1; waves <= kMaxPartWaves; ++waves) {
+      constexpr float kRounding = 1e-3F;
+      const int fitting =
+          static_cast<int>(__fdividef(static_cast<float>(length * waves), share) + kRounding);
+      const int parts =
+          items > 0 ? max(1, min(fitting, min(kMaxParts, length / kMinPartSteps))) : 1;
+      const int part_steps =
+          __reduce_max_sync(kAllLanes, items > 0 ? ceil_div<unsigned>(length, parts) : 0);
+      const float steps =
+          static_cast<float>(waves) * (static_cast<float>(part_steps) + kPartSteps) +
+          kMergeSteps * static_cast<float>(__reduce_max_sync(kAllLanes, parts));
+      const int slots = __reduce_add_sync(kAllLanes, parts > 1 ? items * parts : 0);
+      if (steps < best_steps && slots_used_ + slots <= params_.part_slots) {
+        best_steps = steps;
+        best_parts = parts;
+      }
+    }
+    return best_parts;
+  }
+
+  __device__ void plan_window() {
+    RequestPlan& plan = plans_[thread_lane()];
+    const Request request = read_request(next_request_);
+    plan.request = request;
+    const int items = tiles(request) * params_.heads;
+    const int length = longest(request);
+    const bool may_cut = params_.part_slots > 0 && length >= 2 * kMinPartSteps && is_flat(request);
+    int before = sum_before(items, length);
+
+    // Cut the items that alone outlast a block's fair share; failing those, the last, partial wave.
+    int cut_items = may_cut && static_cast<float>(length) > fair_steps_ ? items : 0;
+    float share = fair_steps_;
+    const int window_items = __reduce_add_sync(kAllLanes, items);
+    if (!__any_sync(kAllLanes, cut_items > 0) && window_items == items_left_) {
+      const int late_items = max(0, min(items, before + items - (items_left_ - last_wave_items_)));
+      share = __fdividef(warp_sum(static_cast<float>(late_items) * static_cast<float>(length)),
+                         static_cast<float>(params_.clusters));
+      cut_items = may_cut ? late_items : 0;
+    }
+    items_left_ -= window_items;
+
+    const int parts =
+        __any_sync(kAllLanes, cut_items > 0) ? choose_parts(cut_items, length, share) : 1;
+    if (parts == 1) cut_items = 0;
+    plan.items = items;
+    plan.whole_items = items - cut_items;
+    plan.parts = parts;
+    const int request_tickets = items + cut_items * (parts - 1);
+    if (__any_sync(kAllLanes, parts > 1)) {
+      before = sum_before(request_tickets, length);
+      plan.first_slot = slots_used_ + sum_before(cut_items * parts, length);
+      slots_used_ += __reduce_add_sync(kAllLanes, cut_items * parts);
+    }
+    plan.first_ticket = tickets_planned_ + before;
+    tickets_planned_ += __reduce_add_sync(kAllLanes, request_tickets);
+    next_request_ += kWarpThreads;
+  }
+
+  const Params& params_;
+  RequestPlan (&plans_)[kWarpThreads];
+  float fair_steps_ = 0;
+  int last_wave_items_ = 0;
+  int items_left_ = 0;
+  int rows_claimed_ = 0;
+  int next_request_ = 0;
+  int tickets_planned_ = 0;
+  int slots_used_ = 0;
+};
+
+}  // namespace latentia::detail::hopper::prefill

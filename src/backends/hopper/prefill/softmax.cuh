@@ -1,0 +1,77 @@
+// The running softmax of the two rows that a math thread has a quarter of.
+#pragma once
+
+#include "backends/hopper/prefill/layout.cuh"
+
+namespace latentia::detail::hopper::prefill {
+
+// Which of the thread's two rows, and which column after the thread's first, value `index` of an
+// accumulator belongs to.
+__device__ constexpr int row_of(int index) { return index / 2 % 2; }
+__device__ constexpr int column_of(int index) { return index / 4 * 8 + index % 2; }
+
+// Weights are 2^(score - reference). The reference is a past maximum of the row, and follows the
+// true one only once that is kSlack ahead: most steps then need no shuffle and no rescaling.
+struct Softmax {
+  static constexpr float kSlack = 8;        // Weights stay under 256, which float16 can hold.
+  static constexpr float kLowest = -1e30F;  // Finite, so that a masked row never takes inf - inf.
+
+  float reference[2] = {kLowest, kLowest};
+  float total[2] = {0, 0};  // Of this thread's columns only.
+
+  // True, in the whole warp, if the references moved. Earlier sums must then be scaled by `shrink`.
+  template <int kCount>
+  __device__ bool follow(const float (&scores)[kCount], float scale, float (&shrink)[2]) {
+    float largest[4] = {scores[0], scores[1], scores[2], scores[3]};
+#pragma unroll
+    for (int index = 4; index < kCount; ++index) {
+      largest[index % 4] = fmaxf(largest[index % 4], scores[index]);
+    }
+    float peak[2] = {fmaxf(largest[0], largest[1]) * scale, fmaxf(largest[2], largest[3]) * scale};
+    if (!__any_sync(kAllLanes, fmaxf(peak[0] - reference[0], peak[1] - reference[1]) > kSlack)) {
+      return false;
+    }
+#pragma unroll
+    for (int row = 0; row < 2; ++row) {
+      peak[row] = fmaxf(peak[row], __shfl_xor_sync(kAllLanes, peak[row], 1));
+      peak[row] = fmaxf(peak[row], __shfl_xor_sync(kAllLanes, peak[row], 2));
+      peak[row] = fmaxf(peak[row], reference[row]);
+      shrink[row] = fast_exp2(reference[row] - peak[row]);
+      total[row] *= shrink[row];
+      reference[row] = peak[row];
+    }
+    return true;
+  }
+
+  // Turns scores into weights.
+  template <int kCount>
+  __device__ void weigh(float (&scores)[kCount], float scale) {
+#pragma unroll
+    for (int index = 0; index < kCount; ++index) {
+      scores[index] = fast_exp2(fmaf(scores[index], scale, -reference[row_of(index)]));
+      total[row_of(index)] += scores[index];
+    }
+  }
+};
+
+// Hides a step's columns before `first`.
+template <int kCount>
+__device__ inline void mask_before(float (&scores)[kCount], int first) {
+  const int limit = first - thread_lane() % 4 * 2;
+#pragma unroll
+  for (int index = 0; index < kCount; ++index) {
+    if (column_of(index) < limit) scores[index] = -kInfinity;
+  }
+}
+
+// Hides what lies above the diagonal, given how many columns the warp's first row sees.
+template <int kCount>
+__device__ inline void mask_future(float (&scores)[kCount], int visible) {
+  const int limit = visible + thread_lane() / 4 - thread_lane() % 4 * 2;
+#pragma unroll
+  for (int index = 0; index < kCount; ++index) {
+    if (column_of(index) - 8 * row_of(index) >= limit) scores[index] = -kInfinity;
+  }
+}
+
+}  // namespace latentia::detail::hopper::prefill

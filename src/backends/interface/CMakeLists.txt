@@ -1,0 +1,1 @@
+latentia_sources(interface current_device.cpp)

@@ -1,5 +1,0 @@
-if(LATENTIA_WITH_CUDA)
-  latentia_cuda_sources(bench read.cu)
-else()
-  latentia_sources(bench read_without_cuda.cpp)
-endif()

@@ -1,1 +1,0 @@
-latentia_sources(core arguments.cpp attention.cpp config.cpp device.cpp merge.cpp tensor.cpp workspace.cpp)

@@ -1,1 +1,0 @@
-latentia_sources(layer costs.cpp plan.cpp workspace.cpp)

@@ -1,1 +1,0 @@
-latentia_sources(memory page_pool.cpp sizing.cpp)

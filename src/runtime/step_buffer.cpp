@@ -1,0 +1,84 @@
+#include "runtime/step_buffer.hpp"
+
+#include <algorithm>
+#include <utility>
+
+#include "base/message.hpp"
+
+namespace latentia::detail {
+namespace {
+
+// Keeps every array on a 64-byte boundary.
+std::int64_t padded(std::int64_t count) { return (count + 15) / 16 * 16; }
+
+}  // namespace
+
+StepLayout::StepLayout(const Config& limits)
+    : config(limits),
+      table_width((std::int64_t{limits.max_context} + limits.page_size - 1) / limits.page_size),
+      kv_lens(padded(std::int64_t{limits.max_batch} + 1)),
+      token_ids(kv_lens + padded(limits.max_batch)),
+      positions(token_ids + padded(limits.max_tokens)),
+      slots(positions + padded(limits.max_tokens)),
+      block_table(slots + padded(limits.max_tokens)),
+      size(block_table + limits.max_batch * table_width) {}
+
+StepWriter::StepWriter(const StepLayout& layout, std::span<std::int32_t> buffer, int pool_pages,
+                       bool new_table)
+    : layout_(&layout), buffer_(buffer), pool_pages_(pool_pages) {
+  if (std::ssize(buffer) < layout.size) throw Error("the step buffer is too small");
+  shape_.new_table = new_table;
+  std::fill(buffer.begin(), buffer.begin() + layout.slots, 0);
+  std::fill(buffer.begin() + layout.slots, buffer.begin() + layout.block_table, -1);
+}
+
+std::span<std::int32_t> StepWriter::add(std::span<const std::int32_t> pages, int cached,
+                                        int count) {
+  const Config& config = layout_->config;
+  const std::int64_t row = std::ssize(shape_.q_lens);
+  const std::int64_t length = std::int64_t{cached} + count;
+  const auto refuse = [row](const auto&... problem) { fail("request ", row, " ", problem...); };
+  if (cached < 0 || count < 0) refuse("has a negative length");
+  if (row >= config.max_batch) refuse("passes max_batch, ", config.max_batch);
+  if (count > config.max_tokens - shape_.tokens) {
+    refuse("takes the step past max_tokens, ", config.max_tokens);
+  }
+  if (length > config.max_context) {
+    refuse("has ", length, " tokens; max_context is ", config.max_context);
+  }
+  if (const std::int64_t room = std::ssize(pages) * config.page_size; length > room) {
+    refuse("has ", length, " tokens but pages for ", room);
+  }
+
+  if (shape_.new_table) {
+    const auto listed = pages.first(std::min(std::ssize(pages), layout_->table_width));
+    for (const std::int32_t page : listed) {
+      if (page < 0 || page >= pool_pages_) {
+        refuse("lists page ", page, " of a cache of ", pool_pages_);
+      }
+    }
+    std::ranges::copy(listed, buffer_.begin() + layout_->block_table + row * layout_->table_width);
+  }
+  const int first = shape_.tokens;
+  for (int index = 0; index < count; ++index) {
+    const int position = cached + index;
+    buffer_[layout_->positions + first + index] = position;
+    buffer_[layout_->slots + first + index] =
+        pages[position / config.page_size] * config.page_size + position % config.page_size;
+  }
+  shape_.tokens += count;
+  shape_.max_q_len = std::max(shape_.max_q_len, count);
+  shape_.q_lens.push_back(count);
+  shape_.kv_lens.push_back(cached + count);
+  buffer_[layout_->q_indptr + row + 1] = shape_.tokens;
+  buffer_[layout_->kv_lens + row] = cached + count;
+  return buffer_.subspan(layout_->token_ids + first, count);
+}
+
+StepShape StepWriter::finish() {
+  const auto q_indptr = buffer_.subspan(layout_->q_indptr, layout_->config.max_batch + 1);
+  std::ranges::fill(q_indptr.subspan(shape_.q_lens.size()), shape_.tokens);
+  return std::move(shape_);
+}
+
+}  // namespace latentia::detail

@@ -1,1 +1,0 @@
-latentia_sources(serving scheduler.cpp step_buffer.cpp trace.cpp workload.cpp)

@@ -1,0 +1,6 @@
+latentia_sources(tools scheduler.cpp trace.cpp workload.cpp)
+if(LATENTIA_WITH_CUDA)
+  latentia_cuda_sources(read_rate read.cu)
+else()
+  latentia_sources(read_rate read_without_cuda.cpp)
+endif()
