@@ -56,10 +56,17 @@ nb::dict fields_of(const Model& model) {
   return fields;
 }
 
+// The package hands over latentia.Model as it is imported, so the extension never imports it.
+// The reference is never dropped, since the interpreter may be gone when statics are destroyed.
+nb::handle& model_class() {
+  static nb::handle type;
+  return type;
+}
+
 }  // namespace
 
 Model model_from(nb::handle model) {
-  if (!nb::isinstance(model, nb::module_::import_("latentia._layers.model").attr("Model"))) {
+  if (!model_class().is_valid() || !nb::isinstance(model, model_class())) {
     detail::fail("model is a ", nb::inst_name(model).c_str(), "; it must be a latentia.Model");
   }
   Model result;
@@ -77,6 +84,7 @@ Model model_from(nb::handle model) {
 }
 
 void bind_model(nb::module_& module) {
+  module.def("set_model_class", [](nb::type_object type) { model_class() = type.release(); });
   module.def("model_from_json",
              [](std::string_view text) { return fields_of(Model::from_json(text)); });
   module.def("model_from_config", [](const nb::bytes& source) {

@@ -88,6 +88,9 @@ class Model:
         return dataclasses.replace(_core.model_config(self, tensor_parallel), **overrides)
 
 
+_core.set_model_class(Model)
+
+
 def _plain(value: Any) -> Any:
     """Nested configs, NumPy values and dtypes, as JSON holds them."""
     for conversion in ("to_dict", "tolist"):
