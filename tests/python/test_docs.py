@@ -63,16 +63,19 @@ def test_runtime_page():
     assert names["pool"].allocate(3, names["keys"])[1] == 2
 
 
-def test_integrations_page(folder, monkeypatch):
+def test_transformers_page(folder):
+    assert run_page("transformers.md", folder=folder)["tokens"].shape == (1, 7)
+
+
+def test_integrations_page(monkeypatch):
     # test_compile.py covers the default compiler, which is slow to start.
     monkeypatch.setattr(torch, "compile", functools.partial(torch.compile, backend="eager"))
     monkeypatch.setenv("GLOO_SOCKET_IFNAME", "lo")
     dist.init_process_group("gloo", store=dist.HashStore(), rank=0, world_size=1)
     try:
-        names = run_page("integrations.md", folder=folder)
+        names = run_page("integrations.md")
     finally:
         dist.destroy_process_group()
-    assert names["tokens"].shape == (1, 7)
     assert names["out"].isfinite().all()
 
 
