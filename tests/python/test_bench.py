@@ -6,7 +6,7 @@ import pytest
 import torch
 
 import latentia as lt
-from latentia._tools.bench import analysis, baselines, cases, results, runner, workloads
+from latentia._tools.bench import analysis, baselines, cases, inputs, results, runner, workloads
 from latentia._tools.bench.cases import Case
 from latentia._tools.bench.results import Measurement, Rates, Result, Run
 from latentia._tools.cli import main
@@ -19,7 +19,7 @@ DEVICES = ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)]
 
 @pytest.fixture(autouse=True)
 def _small_inputs(monkeypatch):
-    monkeypatch.setattr(workloads, "WORKING_SET_BYTES", 1)
+    monkeypatch.setattr(inputs, "WORKING_SET_BYTES", 1)
     monkeypatch.setattr(runner, "measure_rates", lambda pool: Rates(10.0, 0.1))
 
 
@@ -85,16 +85,16 @@ def test_lengths():
     ],
 )
 def test_work_is_counted(shape, flops, size):
-    pool = workloads.RandomPool(torch.device("cpu"))
+    pool = inputs.RandomPool(torch.device("cpu"))
     workload = workloads.make_workload(cases.parse_shape(shape), pool)
     assert (workload.flops, workload.bytes_moved) == (flops, size)
     assert workload.measure("reference", 1).error < 0.003
 
 
 def test_input_sets_pass_the_working_set_and_pages_are_shuffled(monkeypatch):
-    monkeypatch.setattr(workloads, "WORKING_SET_BYTES", 10**6)
+    monkeypatch.setattr(inputs, "WORKING_SET_BYTES", 10**6)
     case = Case(batch=2, heads=1, kv_len=40, lengths="ramp", page=4)
-    workload = workloads.make_workload(case, workloads.RandomPool(torch.device("cpu")))
+    workload = workloads.make_workload(case, inputs.RandomPool(torch.device("cpu")))
     assert len(workload.cache) == 11
     pages = workload.block_table[workload.block_table >= 0].tolist()
     assert sorted(pages) == list(range(20)) != pages
@@ -103,7 +103,7 @@ def test_input_sets_pass_the_working_set_and_pages_are_shuffled(monkeypatch):
 @pytest.mark.parametrize("device", DEVICES)
 @pytest.mark.parametrize("shape", ["batch=2,heads=3,kv_len=70", PREFILL, PREFILL + ",causal=0"])
 def test_baselines_compute_the_same_attention(shape, device):
-    pool = workloads.RandomPool(torch.device(device))
+    pool = inputs.RandomPool(torch.device(device))
     workload = workloads.make_workload(cases.parse_shape(shape), pool)
     expected = workload.calls(workload.attention())[-1]()[0].float()
     for name, make_calls in baselines.baselines(workload):

@@ -9,7 +9,7 @@ import torch
 
 import latentia as lt
 from latentia import _core
-from latentia._tools.bench import workloads
+from latentia._tools.bench import inputs
 from latentia._tools.cli import main
 
 CONFIG = lt.Config(heads=4, softmax_scale=0.1, max_batch=2, max_tokens=4)
@@ -162,7 +162,7 @@ def test_the_commands_name_the_chosen_kernels(capsys, device, name):
 
 @pytest.fixture
 def tune(capsys, tmp_path, monkeypatch):
-    monkeypatch.setattr(workloads, "WORKING_SET_BYTES", 1)
+    monkeypatch.setattr(inputs, "WORKING_SET_BYTES", 1)
     options = ["--rows", 16, "--requests", 2, "--repeats", 1, "--tensor-parallel", 16]
     path = tmp_path / "tuned.json"
     return lambda *more: (*command(capsys, "tune", *options, "--output", path, *more), path)

@@ -9,7 +9,9 @@ from typing import Any
 from latentia import _core
 from latentia._ops.config import Config
 from latentia._tools.bench.cases import Case
-from latentia._tools.bench.workloads import Mismatch, RandomPool, make_workload
+from latentia._tools.bench.inputs import RandomPool
+from latentia._tools.bench.verify import Mismatch
+from latentia._tools.bench.workloads import make_workload
 
 # The host chooses a kernel without knowing the lengths, so a shape is timed at several.
 _MEAN_CONTEXTS = {"cuda": (1024, 4096, 32768), "cpu": (1024,)}

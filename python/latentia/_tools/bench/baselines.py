@@ -10,7 +10,9 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.nn.functional import pad, scaled_dot_product_attention
 
 from latentia._tools.bench.timing import Call
-from latentia._tools.bench.workloads import DecodeWorkload, PrefillWorkload, Workload, expanded_keys
+from latentia._tools.bench.workloads.base import Workload
+from latentia._tools.bench.workloads.decode import DecodeWorkload
+from latentia._tools.bench.workloads.prefill import PrefillWorkload, expanded_keys
 
 # A name, and a function that makes one call for each set. Each call returns [B, rows, H, value].
 Baseline = tuple[str, Callable[[], list[Call]]]

@@ -8,7 +8,7 @@ from torch.nn.functional import pad
 
 from latentia._core import Error
 from latentia._tools.bench.timing import Call
-from latentia._tools.bench.workloads import DecodeWorkload
+from latentia._tools.bench.workloads.decode import DecodeWorkload
 
 NAME = "FlashInfer"
 _WORKSPACE_BYTES = 128 * 2**20

@@ -7,9 +7,11 @@ import torch
 from torch import Tensor
 
 from latentia import _core
+from latentia._tools.bench.inputs import WORKING_SET_BYTES, RandomPool
 from latentia._tools.bench.results import Rates
 from latentia._tools.bench.timing import time_calls
-from latentia._tools.bench.workloads import WORKING_SET_BYTES, DecodeWorkload, RandomPool, Workload
+from latentia._tools.bench.workloads.base import Workload
+from latentia._tools.bench.workloads.decode import DecodeWorkload
 
 _REPEATS = 3
 

@@ -13,15 +13,13 @@ from latentia._tools.bench import flashinfer
 from latentia._tools.bench.baselines import baselines
 from latentia._tools.bench.cases import Case, base_of, recorded_peers
 from latentia._tools.bench.floor import floor_microseconds, measure_rates
+from latentia._tools.bench.inputs import RandomPool
 from latentia._tools.bench.results import Measurement, Result, Run
 from latentia._tools.bench.timing import DEFAULT_REPEATS, Call, time_calls, time_on_host
-from latentia._tools.bench.workloads import (
-    DecodeWorkload,
-    Mismatch,
-    RandomPool,
-    Workload,
-    make_workload,
-)
+from latentia._tools.bench.verify import Mismatch
+from latentia._tools.bench.workloads import make_workload
+from latentia._tools.bench.workloads.base import Workload
+from latentia._tools.bench.workloads.decode import DecodeWorkload
 
 _FAILURES = (lt.Error, Mismatch, RuntimeError)
 _PLANS_PER_GRAPH = 32

@@ -7,7 +7,7 @@ from pathlib import Path
 
 from latentia._core import Error
 from latentia._ops.config import Config
-from latentia._tools.bench.workloads import RandomPool
+from latentia._tools.bench.inputs import RandomPool
 from latentia._tools.cli import CHECK_FAILED, _common, _kernels
 from latentia._tools.tuning import Shape, Times, Tuner
 

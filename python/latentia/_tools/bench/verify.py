@@ -1,0 +1,66 @@
+"""Compares a sample of a kernel's output with attention in float64."""
+
+import math
+import random
+from collections.abc import Iterable
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+_TOLERANCE = 0.005
+
+
+class Mismatch(Exception):
+    """A kernel's output is not that of float64 attention."""
+
+
+@dataclass(frozen=True)
+class Sample:
+    """The right result for some tokens and heads of one request."""
+
+    request: int
+    tokens: Tensor
+    heads: Tensor
+    out: Tensor
+    lse: Tensor
+
+
+def pick_indices(count: int, size: int, *always: int) -> list[int]:
+    """Up to `size` of `count` indices, among them the first, the last and `always`."""
+    chosen = {0, count - 1, *always}
+    return sorted(
+        chosen | set(random.Random(0).sample(range(count), min(count, size - len(chosen))))
+    )
+
+
+def exact_attention(
+    queries: Tensor, keys: Tensor, values: Tensor, hidden: Tensor, scale: float
+) -> tuple[Tensor, Tensor]:
+    """Operands are ``[heads or 1, rows, size]``. The output and the LSE have their rows first."""
+    shape = queries.shape[:2]
+    queries, keys, values = (operand.double().squeeze(0) for operand in (queries, keys, values))
+    scores = (queries @ keys.mT * scale).masked_fill_(hidden, -math.inf)
+    out = scores.softmax(-1).nan_to_num_(0) @ values  # A row without keys is zero.
+    return out.view(*shape, -1).transpose(0, 1), scores.logsumexp(-1).view(shape).T
+
+
+def worst_error(kernel: str, out: Tensor, lse: Tensor, samples: Iterable[Sample]) -> float:
+    """The largest relative error of a sampled token. Past the tolerance it is a `Mismatch`."""
+    if out.isnan().any() or lse.isnan().any():
+        raise Mismatch(f"{kernel} left NaN in its output")
+    worst = 0.0
+    for sample in samples:
+        difference = out[sample.tokens, sample.heads] - sample.out
+        scale = sample.out.norm(dim=(1, 2)).clamp(min=1e-30)
+        error = float((difference.norm(dim=(1, 2)) / scale).max())
+        if not error <= _TOLERANCE:
+            raise Mismatch(
+                f"{kernel} has a relative error of {error:.3g} in request {sample.request}; "
+                f"the limit is {_TOLERANCE}"
+            )
+        found = lse[sample.tokens, sample.heads].double()
+        if not torch.allclose(found, sample.lse, rtol=1e-4, atol=2e-3):
+            raise Mismatch(f"{kernel} has a wrong LSE in request {sample.request}")
+        worst = max(worst, error)
+    return worst
