@@ -2,9 +2,8 @@
 
 #include <nanobind/stl/string_view.h>
 
-#include <array>
 #include <string>
-#include <utility>
+#include <type_traits>
 
 #include "base/message.hpp"
 
@@ -13,18 +12,23 @@ namespace {
 
 using detail::fail;
 
-constexpr std::array<std::pair<const char*, int Config::*>, 10> kIntegerFields{{
-    {"heads", &Config::heads},
-    {"latent_dim", &Config::latent_dim},
-    {"rope_dim", &Config::rope_dim},
-    {"nope_dim", &Config::nope_dim},
-    {"value_dim", &Config::value_dim},
-    {"page_size", &Config::page_size},
-    {"max_batch", &Config::max_batch},
-    {"max_tokens", &Config::max_tokens},
-    {"max_context", &Config::max_context},
-    {"force_splits", &Config::force_splits},
-}};
+// Calls `visit(name, field)` for each field that latentia.Config and Config share.
+void for_each_field(auto& config, const auto& visit) {
+  visit("heads", config.heads);
+  visit("softmax_scale", config.softmax_scale);
+  visit("latent_dim", config.latent_dim);
+  visit("rope_dim", config.rope_dim);
+  visit("nope_dim", config.nope_dim);
+  visit("value_dim", config.value_dim);
+  visit("dtype", config.dtype);
+  visit("cache_format", config.cache_format);
+  visit("page_size", config.page_size);
+  visit("max_batch", config.max_batch);
+  visit("max_tokens", config.max_tokens);
+  visit("max_context", config.max_context);
+  visit("batch_invariant", config.batch_invariant);
+  visit("force_splits", config.force_splits);
+}
 
 template <class Value>
 Value scalar_from(nb::handle field, const char* name, const char* valid) {
@@ -50,28 +54,54 @@ Enum choice_from(nb::handle value, const char* name, std::initializer_list<Enum>
   fail(name, " is ", nb::repr(value).c_str(), "; it must be one of ", valid);
 }
 
-nb::object config_class() { return nb::module_::import_("latentia._ops.config").attr("Config"); }
+template <class Field>
+Field field_from(nb::handle value, const char* name) {
+  if constexpr (std::is_same_v<Field, DType>) {
+    return dtype_from(value);
+  } else if constexpr (std::is_same_v<Field, CacheFormat>) {
+    return cache_format_from(value);
+  } else if constexpr (std::is_same_v<Field, bool>) {
+    return scalar_from<bool>(value, name, "True or False");
+  } else if constexpr (std::is_same_v<Field, double>) {
+    return scalar_from<double>(value, name, "a number");
+  } else {
+    return integer_from(value, name);
+  }
+}
+
+template <class Field>
+nb::object field_to_python(Field value) {
+  if constexpr (std::is_same_v<Field, DType>) {
+    return to_python(value);
+  } else if constexpr (std::is_enum_v<Field>) {
+    return nb::cast(name_of(value));
+  } else {
+    return nb::cast(value);
+  }
+}
+
+// The reference is never dropped, since the interpreter may be gone when statics are destroyed.
+nb::handle& config_class() {
+  static nb::handle type;
+  return type;
+}
 
 }  // namespace
+
+void set_config_class(nb::type_object type) { config_class() = type.release(); }
 
 int integer_from(nb::handle value, const char* name) {
   return scalar_from<int>(value, name, "a 32-bit integer");
 }
 
 Config config_from(nb::handle config) {
-  if (!nb::isinstance(config, config_class())) {
+  if (!config_class().is_valid() || !nb::isinstance(config, config_class())) {
     fail("config is a ", nb::inst_name(config).c_str(), "; it must be a latentia.Config");
   }
   Config result;
-  for (const auto& [name, member] : kIntegerFields) {
-    result.*member = integer_from(config.attr(name), name);
-  }
-  result.softmax_scale =
-      scalar_from<double>(config.attr("softmax_scale"), "softmax_scale", "a number");
-  result.batch_invariant =
-      scalar_from<bool>(config.attr("batch_invariant"), "batch_invariant", "True or False");
-  result.dtype = dtype_from(config.attr("dtype"));
-  result.cache_format = cache_format_from(config.attr("cache_format"));
+  for_each_field(result, [&]<class Field>(const char* name, Field& field) {
+    field = field_from<Field>(config.attr(name), name);
+  });
   return result;
 }
 
@@ -99,11 +129,8 @@ RotaryStyle rotary_style_from(nb::handle name) {
 
 nb::object to_python(const Config& config) {
   nb::dict fields;
-  for (const auto& [name, member] : kIntegerFields) fields[name] = config.*member;
-  fields["softmax_scale"] = config.softmax_scale;
-  fields["batch_invariant"] = config.batch_invariant;
-  fields["dtype"] = to_python(config.dtype);
-  fields["cache_format"] = name_of(config.cache_format);
+  for_each_field(config,
+                 [&](const char* name, auto field) { fields[name] = field_to_python(field); });
   return config_class()(**fields);
 }
 

@@ -20,6 +20,9 @@ Stream current_stream(Device device);
 // Gives OpenMP PyTorch's thread count, which a thread that has not yet run a torch operation lacks.
 void adopt_thread_count();
 
+// The package hands over latentia.Config as it is imported, so the extension never imports it.
+void set_config_class(nb::type_object type);
+
 int integer_from(nb::handle value, const char* name);
 Config config_from(nb::handle config);  // A latentia.Config.
 Device device_from(nb::handle device);  // A torch.device, from latentia._ops.device.resolve_device.

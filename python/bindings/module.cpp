@@ -23,6 +23,7 @@ NB_MODULE(_core, module) {  // NOLINT(performance-unnecessary-value-param)
   error.attr("__module__") = "latentia";
   error.attr("__doc__") = "Bad input. The message names the argument and what is valid.";
 
+  module.def("set_config_class", set_config_class);
   bind_dispatch(module);
   bind_attention(module);
   bind_serving(module);

@@ -35,3 +35,6 @@ class Config:
     def cache_row_bytes(self) -> int:
         """The bytes that one token takes in one layer's cache."""
         return _core.cache_row_bytes(self)
+
+
+_core.set_config_class(Config)
