@@ -1,7 +1,9 @@
-// Intel's tile registers. One instruction multiplies 16 x 16 cells by 16 x 16 cells.
+// The matrix product on Intel AMX. One instruction multiplies two tile registers of 16 x 16 cells,
+// where a cell is a pair of bfloat16s.
 //
-// Tiles 0 to 3 hold a 32 x 32 block of C, tiles 4 and 5 its rows of A, tiles 6 and 7 its columns
-// of B. Rows are rounded up to 16: the buffers have room, and the extra results are never read.
+// Tiles 0 to 3 hold a 32 x 32 block of C. Tiles 4 and 5 hold the matching rows of A, and tiles 6
+// and 7 the matching columns of B. The number of rows is rounded up to a multiple of 16. That is
+// safe because the buffers have room for the extra rows, and their results are never read.
 #include <atomic>
 
 #include "backends/cpu/target.hpp"
@@ -34,7 +36,8 @@ class TileMultiplier {
   static void multiply(Product product, float* spare, Prefetcher<Amx>& prefetcher) {
     if (product.a_step != 1) product = with_dense_rows(product, spare);
     static constexpr TileConfig kConfig;
-    // GCC's tile intrinsics do not declare the memory that they touch.
+    // GCC's tile intrinsics do not declare the memory that they touch, so these fences keep the
+    // compiler from moving loads and stores across them.
     std::atomic_signal_fence(std::memory_order_seq_cst);
     _tile_loadconfig(&kConfig);
     for (int vector = 0; vector < product.vectors; vector += 2) {
@@ -54,7 +57,8 @@ class TileMultiplier {
  private:
   using Vectors = Simd<Amx>;
 
-  // A tile is loaded by rows, but the weights lie with their rows in lanes.
+  // AMX loads a tile from contiguous rows, but the softmax leaves its weights as [key][row]. This
+  // transposes them into `spare`, and returns a product that reads them there.
   static Product with_dense_rows(Product product, float* spare) {
     const std::ptrdiff_t stride = padded_stride(product.depth);
     for (int row = 0; row < product.rows; row += kSide) {
@@ -69,7 +73,8 @@ class TileMultiplier {
     return product;
   }
 
-  // Four rounds of interleaving the first eight vectors with the last eight.
+  // Transposes 16 x 16 cells. Each of four rounds interleaves the first eight vectors with the last
+  // eight.
   static void transpose(const float* from, std::ptrdiff_t from_stride, float* to,
                         std::ptrdiff_t to_stride) {
     constexpr Amx::Ints kLow{0, 16, 1, 17, 2, 18, 3, 19, 4, 20, 5, 21, 6, 22, 7, 23};

@@ -1,7 +1,8 @@
 // Attention of one tile of query rows to one block of keys, for decode and prefill alike.
 //
-// Query rows lie in vector lanes while scoring, so the softmax needs no sum across a vector. The
-// values' dimensions lie in lanes while accumulating, so the output has the caller's layout.
+// While scoring, each SIMD lane holds a different query row, so the softmax needs no horizontal
+// reduction. While accumulating the output, each lane holds a different column of the values, so
+// the output already has the caller's layout.
 #pragma once
 
 #include "backends/cpu/multiply.hpp"
@@ -26,7 +27,8 @@ class TileKernel {
 
   static void attend(Tile& tile, const KeyBlock& block, const KeyBlock& next) {
     const HeadShape& shape = tile.shape;
-    int first_row = 0;  // The causal mask may hide the whole block from the first rows.
+    // Skip the leading vectors of rows from which the causal mask hides the whole block.
+    int first_row = 0;
     while (first_row + kLanes < tile.rows && tile.visible[first_row + kLanes - 1] <= block.first) {
       first_row += kLanes;
     }
@@ -87,7 +89,8 @@ class TileKernel {
   static constexpr float kHidden = -std::numeric_limits<float>::infinity();
   static_assert(Isa::kBlockKeys % 2 == 0 && Isa::kBlockKeys <= kMaxBlockKeys);
 
-  // The cells that a sum over `values` takes. Those past the values hold zeros on both sides.
+  // The length, in cells, of a dot product over `values` elements, rounded up to the multiplier's
+  // step. The padding holds zeros in both operands.
   static int depth(int values) {
     return round_up(ceil_div(values, Cells::kValuesPerCell), Multiplier::kDepthStep);
   }

@@ -1,12 +1,13 @@
-// The matrix product behind both halves of attention, tiled for registers and the first cache.
+// The matrix product that computes both Q K^T and P V, tiled for registers and the L1 cache.
 #pragma once
 
 #include "backends/cpu/simd.hpp"
 
 namespace latentia::detail::cpu {
 
-// C[row][vector] (+)= the sum over `depth` of A[row][step] * B[step][vector]. A's cells are
-// broadcast and B's lie in lanes, so no sum runs across a vector. Strides count cells.
+// C[row][vector] is the sum of A[row][step] * B[step][vector] over `depth` steps. With
+// `accumulate`, it is added to C's old value. Each cell of A is broadcast to all lanes and
+// multiplied by a vector of B, so no horizontal reduction is needed. Strides are in 32-bit cells.
 struct Product {
   const float* a;
   std::ptrdiff_t a_row, a_step;
@@ -18,7 +19,7 @@ struct Product {
   bool accumulate;
 };
 
-// Asks for the next block's keys a few at a time, so that memory works while the core multiplies.
+// Prefetches the next block's keys a few at a time, so that the loads overlap with the products.
 template <class Isa>
 class Prefetcher {
  public:
@@ -69,7 +70,7 @@ class RegisterMultiplier {
     }
   }
 
-  // About how often `multiply` steps the prefetcher.
+  // Roughly how many times `multiply` calls the prefetcher's step().
   static int tiles(const Product& product) {
     const int vectors = std::min(product.vectors, Isa::kTileVectors);
     return ceil_div(product.depth, kMaxSteps) * ceil_div(product.vectors, vectors) *
@@ -80,7 +81,7 @@ class RegisterMultiplier {
   using Vectors = Simd<Isa>;
   using Floats = typename Isa::Floats;
 
-  static constexpr int kMaxSteps = 192;  // A strip of B then stays in the first cache.
+  static constexpr int kMaxSteps = 192;  // At this depth, a strip of B stays in the L1 cache.
 
   // More than 8 rows would run out of address registers.
   static constexpr int tile_rows(int vectors) { return std::min(Isa::kAccumulators / vectors, 8); }
@@ -106,7 +107,7 @@ class RegisterMultiplier {
 
   template <int kRows, int kVectors>
   [[gnu::noinline]] static void tile(const Product& product, int first_row, int first_vector) {
-    const Product p = product;  // A copy, which no store to C can alias.
+    const Product p = product;  // Stores to C cannot alias a copy, so it can stay in registers.
     const float* a = p.a + first_row * p.a_row;
     const float* b = p.b + first_vector * p.b_vector;
     float* c = p.c + first_row * p.c_row + first_vector * Vectors::kLanes;

@@ -1,12 +1,12 @@
-// The two ways to fill the 32-bit cells that the products work on. Each is the only code that
-// reads the caller's queries and keys.
+// Packs the caller's queries, keys and values into the 32-bit cells that the matrix products work
+// on. A cell holds either one float32 or two bfloat16s. The products read only packed cells.
 #pragma once
 
 #include "backends/cpu/simd.hpp"
 
 namespace latentia::detail::cpu {
 
-// A cell is one float32. Serves every dtype and cache format.
+// A cell is one float32. This packing serves every dtype and cache format.
 template <class Isa>
 struct FloatCells {
   using Vectors = Simd<Isa>;
@@ -36,7 +36,8 @@ struct FloatCells {
     }
   }
 
-  // Returns where the values lie, with their stride in `stride`.
+  // Returns the packed values, and sets `stride` to the distance between their rows. In the
+  // absorbed form, the packed keys serve as the values if those fill whole vectors.
   static const float* pack_values(const Tile& tile, const KeyBlock& block, std::ptrdiff_t& stride) {
     const HeadShape& shape = tile.shape;
     if (shape.value_is_content && shape.value_dim % Vectors::kLanes == 0) {
@@ -63,8 +64,8 @@ struct FloatCells {
   }
 };
 
-// A cell is two bfloat16s that are neighbours along the summed axis: two values of a query or key,
-// or the values or weights of two keys.
+// A cell is two bfloat16s that are neighbours along the axis that the product sums over. In Q K^T
+// they are two columns of one query or key. In P V they belong to two consecutive keys.
 template <class Isa>
 struct PairCells {
   using Vectors = Simd<Isa>;
@@ -102,7 +103,7 @@ struct PairCells {
     return tile.values;
   }
 
-  // The pair takes the even key's place.
+  // Rounds two keys' weights to bfloat16, and stores the pair over the even key's scores.
   static void store_weights(float* scores, std::ptrdiff_t /*stride*/, Floats even, Floats odd) {
     constexpr std::uint32_t kHalfUnit = 0x8000;
     Vectors::store(scores, (Vectors::bits(even) + kHalfUnit) >> 16 |

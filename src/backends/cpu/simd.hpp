@@ -1,4 +1,5 @@
-// Vector operations, over an `Isa` that gives the vector types and the 16-bit conversions.
+// SIMD operations for every instruction set. `Isa` supplies the vector types and the conversions of
+// 16-bit values.
 #pragma once
 
 #include "backends/cpu/target.hpp"
@@ -28,7 +29,7 @@ struct Simd {
     std::memcpy(to, &vector, sizeof vector);
   }
 
-  // The last, partial vector of a row: the missing lanes are zero.
+  // Loads the last, partial vector of a row, and sets the missing lanes to zero.
   template <class Vector>
   static Vector load_some(const void* from, std::size_t bytes) {
     Vector vector{};
@@ -43,7 +44,8 @@ struct Simd {
   // 2^x for x <= 0, to float32's precision. Results below 2^-100 are zero, which keeps slow
   // subnormal numbers out of the products. NaN stays NaN.
   static Floats exp2(Floats x) {
-    constexpr float kRounder = 0x1.8p23F + 127;  // Leaves round(x) + 127 in the lowest bits.
+    // Adding this constant leaves round(x) + 127, the result's exponent field, in the lowest bits.
+    constexpr float kRounder = 0x1.8p23F + 127;
     const Floats shifted = x + kRounder;
     const Floats fraction = x - (shifted - kRounder);
     Floats power = splat(1.5403530e-4F);  // The Taylor series: ln(2)^n / n!.
@@ -89,7 +91,8 @@ struct Simd {
     }
   }
 
-  // An e4m3's bits, moved to their places in a float16, give its value over 256.
+  // Shifting an e4m3's sign, exponent and mantissa into the fields of a float16 gives its value
+  // divided by 256, because the two exponent biases differ by 8. NaN is mapped separately.
   static Floats from_e4m3(Bytes bytes) {
     const auto codes = __builtin_convertvector(bytes, Halves);
     const Halves magnitude = codes & 0x7f;
@@ -120,7 +123,8 @@ struct Simd {
 
   static void combine(const float* from, std::ptrdiff_t stride, const float* weights, int parts,
                       int count, DType dtype, std::byte* to) {
-    // Adding to -0 changes nothing, not even the sign of a zero.
+    // Sums start at -0, because adding to it preserves every value, even the sign of a zero. A row
+    // without any weight must be +0, so it starts there.
     const bool is_empty = std::count(weights, weights + parts, 0.0F) == parts;
     for (int i = 0; i < count; i += kLanes) {
       Floats total = splat(is_empty ? 0.0F : -0.0F);

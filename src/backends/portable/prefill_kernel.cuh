@@ -1,12 +1,14 @@
 // Prefill on mma.sync.
 //
-// Tiles:     128 query rows of one head by 64 keys; 64 rows where values are 256 wide. Queries,
-//            keys and values have one buffer each in shared memory: 88 KB at 128 + 64 / 128.
-// Warps:     four, all alike. Each owns a quarter of the rows, and keeps their scores and output in
-//            registers. With 32 rows, every key or value that it reads serves two products.
-// Barriers:  two to a key tile. The first says that keys have arrived and values are free, so
-//            values load during Q K^T. The second says the reverse, so the next keys load during
-//            the softmax and P V.
+// Tiles:     A tile is 128 query rows of one head by 64 keys, or 64 rows where values are 256 wide.
+//            Queries, keys and values have one buffer each in shared memory, which makes 88 KB for
+//            keys of 128 + 64 and values of 128.
+// Warps:     The four warps do the same job. Each owns a quarter of the rows, and keeps their
+//            scores and output in registers. A warp with 32 rows uses each key or value fragment
+//            that it loads for two groups of 16 rows.
+// Barriers:  There are two for each key tile. After the first, the keys have arrived and the value
+//            buffer is free, so values load during Q K^T. After the second, the values have arrived
+//            and the key buffer is free, so the next keys load during the softmax and P V.
 #pragma once
 
 #include "backends/portable/attend.cuh"
@@ -23,11 +25,12 @@ struct PrefillParams {
   Strided<const Chunk> q, k_nope, k_rope, v;
   Strided<Chunk> out;
   Strided<float> lse;
-  // Written in place of `out` and `lse` when keys are split: [T, H, splits, value], [T, H, splits].
+  // When keys are split, blocks write these instead of `out` and `lse`. Their shapes are [T, H,
+  // splits, value] and [T, H, splits].
   float* partial_out;
   float* partial_lse;
   int heads;
-  float scale;  // Times log2(e).
+  float scale;  // The softmax scale times log2(e).
   bool causal;
 
   [[nodiscard]] __device__ int first_partial(int token, int head) const {
@@ -37,7 +40,7 @@ struct PrefillParams {
 
 template <class Element, int kNope, int kRope, int kValue>
 class PrefillBlock {
-  // The groups of 16 rows in a warp: as many as fit in 128 registers of output.
+  // A warp takes as many groups of 16 rows as it can while their output fits in 128 registers.
   static constexpr int kGroups = kValue <= 128 ? 2 : 1;
   static constexpr int kWarpRows = kGroups * kSquare;
   static constexpr int kDepth = kNope + kRope;
@@ -101,7 +104,8 @@ class PrefillBlock {
     return max(work_.keys - (params_.causal ? max(later_rows, 0) : 0), 0);
   }
 
-  // Rows from `count` on become zeros, since a zero weight would not clear a stale NaN.
+  // Rows from `count` on are filled with zeros. Stale data could hold NaN, and a weight of zero
+  // times NaN is still NaN.
   template <int kTileRows, int kFirstColumn, int kCount, class Target>
   __device__ static void copy_rows(const Target& tile, const Strided<const Chunk>& source,
                                    int first, int head, int count) {
@@ -220,7 +224,8 @@ __global__ void __launch_bounds__(kPrefillThreads, 2)
   Block(params, shared_address(prefill_tiles)).run();
 }
 
-// One block joins the splits of one row, in order; one thread takes one chunk.
+// Merges the splits of one output row in a fixed order. A block takes one row, and each of its
+// threads takes one 16-byte chunk of it.
 template <class Element>
 __global__ void prefill_merge_kernel(const PrefillParams params) {
   const int token = static_cast<int>(blockIdx.x);

@@ -1,9 +1,12 @@
 // How a prefill block finds its work from its index alone, with no planning kernel.
 //
-// Request b's query tiles take the places from q_indptr[b] / rows + b on. Requests never share a
-// place, and there are at most T / rows + B, which the host knows. Blocks take the places in
-// falling order, so a request's longest tiles start first, for a few heads at a time, so that tiles
-// that read the same keys run together and find them in L2.
+// The grid has numbered places, each for one tile of `rows` queries. Request b's tiles take the
+// places from q_indptr[b] / rows + b on. No two requests then share a place, and the host knows
+// that T / rows + B places are enough without reading q_indptr.
+//
+// Blocks take the places in falling order, so that a request's longest tiles start first. They do
+// so for a few heads at a time, so that tiles that read the same keys run together and find them in
+// L2.
 #pragma once
 
 #include "backends/portable/tile.cuh"
@@ -20,22 +23,22 @@ struct PrefillGrid {
 
 struct PrefillWork {
   int head, split, place;
-  // The tile's query rows, which are none if its place is free.
+  // The tile's query rows. `tokens` is zero if no request has a tile at this place.
   int first_token = 0, tokens = 0;
   // The request's keys, and the end of its query rows.
   int first_key = 0, keys = 0, end_token = 0;
-  // Whether no request has row `place * rows + threadIdx.x`, which this block must then clear.
+  // True if row `place * rows + threadIdx.x` belongs to no request. This thread must then clear it.
   bool clears_row = false;
 };
 
-// The bits from `begin` to `end`, which may lie outside the word.
+// A mask with bits [begin, end) set. Either bound may lie outside 0 to 32.
 __device__ inline std::uint32_t bits_between(int begin, int end) {
   const auto bits_below = [](int count) { return __funnelshift_lc(~0U, 0, max(count, 0)); };
   return bits_below(end) & ~bits_below(begin);
 }
 
-// Each warp reads every request's range, so one bad entry misleads no other request. Where ranges
-// overlap, after a fall in q_indptr, the earlier request keeps the rows.
+// Each warp scans every request's range instead of searching, so that one bad entry cannot affect
+// other requests. If q_indptr falls and two ranges overlap, the earlier request keeps the rows.
 template <int kRows>
 __device__ PrefillWork find_work(const PrefillGrid& grid) {
   unsigned index = blockIdx.x;

@@ -1,14 +1,17 @@
-// Expanded attention on Hopper. docs/prefill-kernel.md has the reasons.
+// Prefill (MLA's expanded form) on Hopper. docs/prefill-kernel.md explains the design.
 //
 // Tiles   A block takes 128 queries of one head at a time, and walks their keys backwards from the
-//         diagonal in steps of 128 (64 for 256-wide values). Queries and weights stay in registers.
-//         Two blocks may form a cluster that takes 256 queries and fetches each step once.
-// Warps   0 plans and loads queries, 1 loads keys, 2 loads values, 3 clears padding rows.
-//         4-7 and 8-11 are the math warpgroups, with 64 queries each.
-// Rings   Work (4 slots), queries (1), keys (2) and values (2) each have a full and an empty
-//         barrier a slot. Keys and values are empty once every math warp of the cluster says so.
-// Turns   The math warpgroups take turns at the tensor cores, by named barriers 1 and 2. In its
-//         turn one starts a step's scores and the last step's values; in the other's, its softmax.
+//         diagonal in steps of 128 keys (64 for 256-wide values). Queries and softmax weights stay
+//         in registers. Two blocks may form a cluster, which takes 256 queries and loads each step
+//         once for both by TMA multicast.
+// Warps   Warp 0 schedules and loads queries, 1 loads keys, 2 loads values, and 3 clears padding
+//         rows. Warps 4-7 and 8-11 are the math (consumer) warpgroups, with 64 queries each.
+// Rings   Work (4 slots), queries (1), keys (2) and values (2) pass through ring buffers, with a
+//         full and an empty mbarrier for each slot. A slot of keys or values is empty once every
+//         math warp of the cluster has released it.
+// Turns   The math warpgroups take turns at the tensor cores (ping-pong), using named barriers 1
+//         and 2. In its turn, a warpgroup issues Q K^T for one step and P V for the step before.
+//         It computes its softmax during the other warpgroup's turn.
 #pragma once
 
 #include "backends/hopper/prefill/load.cuh"
@@ -49,7 +52,9 @@ class MathWarp {
       __syncwarp();
       if (thread_lane() == 0) shared_.work_ring.empty[item % kWorkSlots].arrive();
     }
-    if (warpgroup() == 0) take_turn();  // Leaves no barrier half passed.
+    // Warpgroup 1 has passed one more turn than warpgroup 0 has taken. Taking it completes the
+    // named barrier before the block exits.
+    if (warpgroup() == 0) take_turn();
   }
 
  private:
@@ -179,7 +184,7 @@ class MathWarp {
     release(shared_.value_ring, use);
   }
 
-  // An accumulator's layout is also that of a product's first operand.
+  // A wgmma accumulator has the same register layout as the A operand, so no shuffle is needed.
   __device__ static void pack_weights(const Scores& scores, Weights& weights) {
 #pragma unroll
     for (int pair = 0; pair < Shape::kStepKeys / 4; ++pair) {
@@ -187,7 +192,7 @@ class MathWarp {
     }
   }
 
-  // Lets a step pass that only the other block of the cluster needs.
+  // Waits for a step that only the cluster's other block needs, and releases it unused.
   __device__ void skip_step() {
     shared_.key_ring.wait_until_full(use_);
     __syncwarp();
@@ -216,7 +221,7 @@ class MathWarp {
   const Params& params_;
   Shared<Shape>& shared_;
   const int warp_;
-  unsigned use_ = 0;  // Of the key and value rings.
+  unsigned use_ = 0;  // How many steps have gone through the key and value rings.
 };
 
 template <class Element, class Shape>
@@ -264,7 +269,7 @@ __global__ void __launch_bounds__(kThreads, 1)
     raise_register_limit<kMathRegisters>();
     MathWarp<Element, Shape>(params, shared, warp - kFeedWarps).run();
   }
-  // A block must outlive the other's last arrival at its barriers.
+  // A block must not exit while the other block may still arrive at its barriers.
   if (params.cluster_blocks > 1) sync_cluster();
 }
 

@@ -16,7 +16,8 @@ constexpr int kMathWarps = kTileRows / kWarpRows;
 constexpr int kThreads = 3 * kWarpgroupThreads;
 constexpr int kStages = 2;
 constexpr int kWorkSlots = 4;
-// The most waves of blocks that the parts of cut tiles may fill. It sets the size of the scratch.
+// A tile's keys may be split into parts, each of which saves its result in the scratch. All the
+// parts of a launch fill at most this many waves of blocks, which bounds the size of the scratch.
 constexpr int kMaxPartWaves = 3;
 
 template <int kNopeDim, int kRopeDim, int kValueDim>
@@ -27,23 +28,28 @@ struct Shape {
   static_assert(kNope % kPanelColumns == 0 && kValue % kPanelColumns == 0);
   static_assert(kRope % kProductDepth == 0 && kRope <= kPanelColumns);
 
-  static constexpr int kKeyPanels = kNope / kPanelColumns + 1;  // The last is the rotary key's.
+  static constexpr int kKeyPanels = kNope / kPanelColumns + 1;  // The last panel is the rotary key.
   static constexpr int kValuePanels = kValue / kPanelColumns;
   static constexpr int kStepKeys = kValue > 128 ? 64 : 128;
-  static constexpr int kBoxKeys = kStepKeys / 2;  // What each block of a pair fetches for both.
+  // A step is loaded as two TMA boxes. In a cluster of two, each block multicasts one of them.
+  static constexpr int kBoxKeys = kStepKeys / 2;
   static constexpr int kPanelBytes = kStepKeys * kPanelRowBytes;
 
-  // The score product's wgmmas, and how many of them find room for their queries in registers.
+  // Q K^T takes kScoreProducts wgmmas. The first kHeldProducts of them read their queries from
+  // registers, and the others read them from shared memory.
   static constexpr int kScoreProducts = (kNope + kRope) / kProductDepth;
   static constexpr int kHeldProducts = kValue > 128 ? 6 : kScoreProducts;
 
-  // A math thread's share of one part's result: its sums, then its rows' maxima and totals.
+  // The float4s that a math thread saves for one part: its output accumulators, and then one with
+  // the softmax references and totals of its two rows.
   static constexpr int kPartVectors = kValue / 8 + 1;
   static constexpr std::size_t kPartBytes = sizeof(float4) * kPartVectors * 2 * kWarpgroupThreads;
 };
 
 struct Params {
-  CUtensorMap q, k_nope, k_rope, v;  // Axes: column, row in a window, the window's start, head.
+  // The tensor maps' axes are column, row within a window, the window's first row, and head.
+  // load.cuh explains the windows.
+  CUtensorMap q, k_nope, k_rope, v;
   const int* q_indptr;
   const int* kv_indptr;
   std::uint16_t* out;
@@ -52,7 +58,9 @@ struct Params {
   int requests, heads, q_rows, kv_rows;
   int cluster_blocks;
   int clusters;
-  int part_slots;  // For each block of a cluster. Zero forbids cutting.
+  // How many parts the scratch can hold, where a part covers every block of a cluster. With zero,
+  // keys are never split.
+  int part_slots;
   float log2_scale;
   bool causal;
   int* tickets_drawn;        // Zero between launches.
@@ -61,27 +69,29 @@ struct Params {
   FaultWord* fault;
 };
 
-// One tile of one head's queries, and the keys that it meets. Keys count from the request's first.
+// One block's work item: a tile of one head's queries, and the keys that it attends to. Key
+// positions count from the request's first key.
 struct Work {
   static constexpr int kNoMore = -1;
 
-  int steps;       // That the cluster loads, or kNoMore.
-  int idle_steps;  // The first so many hold no key for this block.
+  int steps;       // How many steps the cluster loads, or kNoMore when no work is left.
+  int idle_steps;  // This many leading steps hold keys that only the cluster's other block sees.
   int head;
-  int first_row;     // Of the tile, in q and out.
-  int foreign_rows;  // The tile's first so many rows lie before the request.
+  int first_row;     // The tile's first row in q and out.
+  int foreign_rows;  // This many leading rows of the tile lie before the request's first row.
   int kv_begin;      // The request's first row in k and v.
-  int key_end;       // Of the first step. Each later step takes the keys before the last one's.
-  int visible_keys;  // To the tile's first row. Each later row sees one more.
-  int part, parts;   // Of a tile whose keys are cut.
-  int first_slot;    // Of the tile's parts.
+  int key_end;       // Where the first step's keys end. Later steps move towards key 0.
+  int visible_keys;  // The keys that the tile's first row sees. If causal, each row adds one.
+  int part, parts;   // Which part of the tile's keys this is, and how many parts there are.
+  int first_slot;    // The scratch slot of the tile's first part.
 };
 
 struct Request {
   int q_begin, q_len, kv_begin, kv_len;
 };
 
-// A request's items in ticket order: first the whole ones, then the cut ones, part by part.
+// How a request's work items map to tickets. Whole items come first and take one ticket each. Split
+// items follow, and take one ticket for each part.
 struct RequestPlan {
   Request request;
   int items, whole_items, parts, first_ticket, first_slot;
@@ -93,7 +103,8 @@ struct alignas(kPanelAlignment) Panels {
   std::byte bytes[kPanels][kRows * kPanelRowBytes];
 };
 
-// The barriers of a ring of buffers, by the running count of their uses.
+// The full and empty mbarriers of a ring buffer. `use` counts the buffers that have gone through
+// the ring, which gives both the slot and the barrier's phase.
 template <unsigned kSlots>
 struct Ring {
   Barrier full[kSlots], empty[kSlots];

@@ -1,8 +1,10 @@
-// The four warps that feed the math warps: schedule and queries, keys, values, and padding rows.
+// The producer warpgroup. Its first warp schedules work and loads queries, the second loads keys,
+// the third loads values, and the fourth clears the output's padding rows.
 //
-// Every tensor map has two axes along the rows: a window of one box, and where that window starts.
-// A box that begins before its request is given a negative place in the window, so the copy engine
-// writes zeros for those rows and never reads them: a neighbour's NaN cannot enter.
+// The rows before a request may hold NaN, so a TMA box must not read them. Every tensor map
+// therefore has two row axes: the row within a window that is one box tall, and the row at which
+// the window starts. A box that begins before its request gets a negative coordinate in the window.
+// TMA treats those rows as out of bounds, and fills them with zeros without reading them.
 #pragma once
 
 #include "backends/cuda/ptx/cluster.cuh"
@@ -31,8 +33,9 @@ __device__ void load_queries(const Params& params, Shared<Shape>& shared, const 
   }
 }
 
-// A cluster's first ticket is its own number. Its first block draws the later ones, each as late
-// as it can, so that the work goes to whichever cluster is about to be free.
+// A cluster's first ticket is its own index. Its first block draws each later ticket only when the
+// last step of the current item is about to load, so that work goes to the cluster that will be
+// free soonest. That block then sends the ticket to the other one.
 template <class Shape>
 __device__ int draw_ticket(const Params& params, Shared<Shape>& shared, unsigned item) {
   if (cluster_rank(params) != 0) {
@@ -71,7 +74,8 @@ __device__ void run_schedule(const Params& params, Shared<Shape>& shared) {
     __syncwarp();
     ticket = draw_ticket(params, shared, item);
   }
-  // Every ticket that exists leads to one draw, so this was the last.
+  // Each valid ticket is followed by exactly one draw, so the number of draws is known. The cluster
+  // that made the last draw resets the counter for the next launch.
   if (ticket == params.clusters + schedule.tickets() - 1 && cluster_rank(params) == 0 &&
       thread_lane() == 0) {
     *params.tickets_drawn = 0;
@@ -80,8 +84,9 @@ __device__ void run_schedule(const Params& params, Shared<Shape>& shared) {
 
 enum class Operand { keys, values };
 
-// One thread's job. Of each step's two boxes a lone block loads both, and a paired block one, into
-// both blocks.
+// Loads the keys or the values of every step, and is run by a single thread. A step is two TMA
+// boxes for each panel. A block on its own loads both. In a cluster of two, each block loads one
+// and multicasts it to both blocks.
 template <class Shape, Operand kOperand>
 __device__ void stream_operand(const Params& params, Shared<Shape>& shared) {
   constexpr bool kKeys = kOperand == Operand::keys;

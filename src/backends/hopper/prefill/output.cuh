@@ -1,12 +1,13 @@
-// How a math warp finishes its 16 rows. It needs no other warp for any of this.
+// The epilogue. Each math warp finishes its own 16 rows, and never waits for another warp.
 #pragma once
 
 #include "backends/hopper/prefill/softmax.cuh"
 
 namespace latentia::detail::hopper::prefill {
 
-// Saves this part of a cut tile. The warp that finishes last gets true, and the merge of all parts
-// in `sums` and `softmax`. It reads its own part back too, so the order of addition is fixed.
+// Saves this warp's result for one part of a split tile. The warp that is last to finish these rows
+// merges all the parts into `sums` and `softmax`, and returns true. It reads its own part back from
+// the scratch too, so that the order of addition does not depend on which warp was last.
 template <class Shape>
 __device__ bool merge_parts(const Params& params, const Work& work, int warp,
                             float (&sums)[Shape::kValue / 2], Softmax& softmax) {

@@ -1,9 +1,11 @@
-// Turns ticket numbers into work, with no launch or table of its own: one warp of every block
-// derives the same plan from the two indptrs, 32 requests at a time, a request to a lane.
+// The tile scheduler. Blocks draw tickets from an atomic counter, and this file turns a ticket into
+// work. It needs no planning kernel, because one warp of every block derives the same plan from the
+// two indptrs. That warp plans a window of 32 requests at a time, with one request in each lane.
 //
-// An item is one head's tile of queries (two neighbouring tiles, for a pair of blocks). Tickets run
-// through a window's requests from the most keys to the fewest, and through a request in groups of
-// heads, longest item first. Items that would hold up the end are cut along their keys into parts.
+// A work item is one head's tile of queries, or two neighbouring tiles in a cluster of two blocks.
+// Within a window, requests with more keys get the earlier tickets. Within a request, heads go in
+// groups, and a group's longest items go first. An item that would delay the end of the launch is
+// split along its keys into parts (split-KV).
 #pragma once
 
 #include "backends/hopper/prefill/layout.cuh"
@@ -33,7 +35,8 @@ class Schedule {
     rows_claimed_ = 0;
   }
 
-  // Plans as far as this ticket, and says if there is such a one. Tickets must not fall.
+  // Plans windows until one holds this ticket, and returns false if there is no such ticket.
+  // Successive calls must not pass a smaller ticket.
   __device__ bool reach(int ticket) {
     while (ticket >= tickets_planned_) {
       if (items_left_ == 0 || next_request_ >= params_.requests) return false;
@@ -42,7 +45,7 @@ class Schedule {
     return true;
   }
 
-  // All the tickets of the launch, once reach() has failed.
+  // The number of tickets in the whole launch. It is valid once reach() has returned false.
   [[nodiscard]] __device__ int tickets() const { return tickets_planned_; }
 
   // The lane whose request holds the ticket writes `work`.
@@ -64,8 +67,9 @@ class Schedule {
     work.part = static_cast<int>(part);
     work.parts = static_cast<int>(parts);
 
-    // A group of heads is small, so that its keys stay in L2, but has enough items for its short
-    // ones to even out its long ones. Counting from the end makes the last group a full one.
+    // A group has few heads, so that their keys stay in L2, but enough items for the short ones to
+    // balance the long ones. Groups are counted from the request's last item, so that the group
+    // that runs last is a full one.
     const Request& request = plan.request;
     const unsigned tile_count = tiles(request);
     const unsigned group_heads =
@@ -100,7 +104,8 @@ class Schedule {
   static constexpr int kGroupWaves = 2;
   static constexpr int kMaxParts = 32;
   static constexpr int kMinPartSteps = 3;
-  // What cutting costs, in steps: for each part to start and save its result, and to be merged.
+  // The cost of splitting, in steps. A part takes kPartSteps to start and to save its result, and
+  // adds kMergeSteps to the merge.
   static constexpr float kPartSteps = 1.5F;
   static constexpr float kMergeSteps = 0.6F;
 
@@ -120,7 +125,8 @@ class Schedule {
     return max(0, longest(request) - (tiles(request) - 1) * (item_rows() / Shape::kStepKeys));
   }
 
-  // Whether a request's items are of much the same length, so that they cannot balance each other.
+  // Whether a request's items all have a similar length. There are then no short items to fill the
+  // gaps that the long ones leave.
   [[nodiscard]] __device__ bool is_flat(const Request& request) const {
     return 2 * shortest(request) > longest(request);
   }
@@ -160,8 +166,9 @@ class Schedule {
     return sum;
   }
 
-  // Into how many parts to cut each of this lane's `items`: tries filling one wave of blocks, then
-  // two and so on, and keeps what should end soonest. `share` is a block's steps if all were even.
+  // Chooses into how many parts to split each of this lane's `items`. It tries parts that fill one
+  // wave of blocks, then two and so on, and keeps the choice with the lowest estimated time.
+  // `share` is the number of steps that each cluster would run if the work were spread evenly.
   [[nodiscard]] __device__ int choose_parts(int items, int length, float share) const {
     int best_parts = 1;
     float best_steps = static_cast<float>(__reduce_max_sync(kAllLanes, items > 0 ? length : 0));
@@ -195,7 +202,8 @@ class Schedule {
     const bool may_cut = params_.part_slots > 0 && length >= 2 * kMinPartSteps && is_flat(request);
     int before = sum_before(items, length);
 
-    // Cut the items that alone outlast a block's fair share; failing those, the last, partial wave.
+    // Split the items that are longer than a cluster's even share of all the steps. If there are
+    // none, split the items of the last wave, which would otherwise leave some blocks idle.
     int cut_items = may_cut && static_cast<float>(length) > fair_steps_ ? items : 0;
     float share = fair_steps_;
     const int window_items = __reduce_add_sync(kAllLanes, items);

@@ -1,25 +1,27 @@
-// The running softmax of the two rows that a math thread has a quarter of.
+// The online softmax. A math thread holds a quarter of the columns of two rows.
 #pragma once
 
 #include "backends/hopper/prefill/layout.cuh"
 
 namespace latentia::detail::hopper::prefill {
 
-// Which of the thread's two rows, and which column after the thread's first, value `index` of an
-// accumulator belongs to.
+// Where element `index` of a wgmma accumulator lies: in which of the thread's two rows, and how
+// many columns after the thread's first column.
 __device__ constexpr int row_of(int index) { return index / 2 % 2; }
 __device__ constexpr int column_of(int index) { return index / 4 * 8 + index % 2; }
 
-// Weights are 2^(score - reference). The reference is a past maximum of the row, and follows the
-// true one only once that is kSlack ahead: most steps then need no shuffle and no rescaling.
+// Weights are 2^(score - reference), where the reference is an earlier maximum of the row. It is
+// updated only when a score somewhere in the warp exceeds its row's reference by more than kSlack,
+// so most steps need no shuffles and no rescaling of the output.
 struct Softmax {
-  static constexpr float kSlack = 8;        // Weights stay under 256, which float16 can hold.
-  static constexpr float kLowest = -1e30F;  // Finite, so that a masked row never takes inf - inf.
+  static constexpr float kSlack = 8;        // Weights are then at most 256, which fits float16.
+  static constexpr float kLowest = -1e30F;  // It is finite, so a masked row avoids inf - inf.
 
   float reference[2] = {kLowest, kLowest};
-  float total[2] = {0, 0};  // Of this thread's columns only.
+  float total[2] = {0, 0};  // The sum of the weights in this thread's columns only.
 
-  // True, in the whole warp, if the references moved. Earlier sums must then be scaled by `shrink`.
+  // Updates the references if the scores have outgrown them. In that case it returns true in every
+  // lane, and the caller must multiply its output accumulators by `shrink`.
   template <int kCount>
   __device__ bool follow(const float (&scores)[kCount], float scale, float (&shrink)[2]) {
     float largest[4] = {scores[0], scores[1], scores[2], scores[3]};
@@ -54,7 +56,7 @@ struct Softmax {
   }
 };
 
-// Hides a step's columns before `first`.
+// Masks a step's columns before `first`, which lie before the request's first key.
 template <int kCount>
 __device__ inline void mask_before(float (&scores)[kCount], int first) {
   const int limit = first - thread_lane() % 4 * 2;
@@ -64,7 +66,7 @@ __device__ inline void mask_before(float (&scores)[kCount], int first) {
   }
 }
 
-// Hides what lies above the diagonal, given how many columns the warp's first row sees.
+// Applies the causal mask. `visible` is the number of columns that the warp's first row sees.
 template <int kCount>
 __device__ inline void mask_future(float (&scores)[kCount], int visible) {
   const int limit = visible + thread_lane() / 4 - thread_lane() % 4 * 2;
