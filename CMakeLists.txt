@@ -5,7 +5,7 @@ set(LATENTIA_CUDA AUTO CACHE STRING "Build the GPU back ends: ON, OFF, or AUTO (
 set(LATENTIA_CUDA_ARCHITECTURES "80;89;90;100;120" CACHE STRING
     "Chips to compile for. 90 also brings the Hopper kernels")
 option(LATENTIA_CHECK_PTXAS "Fail if a Hopper kernel spills or has its wgmma serialised" OFF)
-option(LATENTIA_BARRIER_TIMEOUT "Make a GPU barrier trap after a second rather than hang" OFF)
+option(LATENTIA_BARRIER_TIMEOUT "End a Hopper kernel with an illegal access if a barrier hangs" OFF)
 option(LATENTIA_SANITIZE "Build host code with AddressSanitizer and UBSan" OFF)
 option(LATENTIA_PYTHON "Build the Python extension" OFF)
 option(LATENTIA_TESTS "Build the C++ tests and the example" OFF)

@@ -38,6 +38,11 @@ def test_readme():
     assert run_page("../README.md")["out"].shape == (1, 16, 512)
 
 
+def test_mla_page():
+    torch.manual_seed(0)
+    assert run_page("mla.md")["absorbed"].shape == (1, 4, 128)
+
+
 def test_models_page():
     assert run_page("models.md")["config"].heads == 16
 
