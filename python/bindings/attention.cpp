@@ -7,20 +7,14 @@
 
 #include "api/arguments.hpp"
 #include "convert.hpp"
+#include "kept_tensors.hpp"
 
 namespace latentia::python {
 namespace {
 
 using namespace nb::literals;
 
-// Calls `work(stream)`. Only CPU work lets go of the interpreter: a launch is too short to gain.
-template <class Work>
-void run(Device device, const Work& work) {
-  if (device.type == DeviceType::cuda) return work(current_stream(device));
-  adopt_thread_count();
-  const nb::gil_scoped_release release;
-  work(nullptr);
-}
+using Bound = Keeping<Attention>;
 
 std::optional<TensorView> optional_view(nb::handle tensor, const char* name) {
   return tensor.is_none() ? std::nullopt : std::optional(view_of(tensor, name));
@@ -30,20 +24,18 @@ CacheView cache_view(nb::handle cache, nb::handle scale) {
   return {view_of(cache, "cache"), optional_view(scale, "scale")};
 }
 
-Attention build(nb::handle config, nb::handle device, const Dispatch& dispatch,
-                nb::handle workspace) {
-  return {config_from(config), device_from(device), dispatch, view_of(workspace, "workspace")};
+Bound build(nb::handle config, nb::handle device, const Dispatch& dispatch, nb::handle workspace) {
+  return Bound({workspace, "workspace"}, config_from(config), device_from(device), dispatch);
 }
 
-void append(Attention& self, nb::handle cache, nb::handle scale, nb::handle latent, nb::handle rope,
+void append(Bound& self, nb::handle cache, nb::handle scale, nb::handle latent, nb::handle rope,
             nb::handle slots) {
   const CacheView pool = cache_view(cache, scale);
   const std::array views{view_of(latent, "latent"), view_of(rope, "rope"), view_of(slots, "slots")};
-  run(self.device(),
-      [&](Stream stream) { self.append(pool, views[0], views[1], views[2], stream); });
+  run(self, [&](Stream stream) { self.append(pool, views[0], views[1], views[2], stream); });
 }
 
-void fused_append(Attention& self, nb::handle cache, nb::handle scale, nb::handle latent,
+void fused_append(Bound& self, nb::handle cache, nb::handle scale, nb::handle latent,
                   nb::handle rope, nb::handle slots, nb::handle q_rope, nb::handle positions,
                   nb::handle norm_weight, nb::handle inverse_frequencies, float norm_epsilon,
                   float rotary_scale, nb::handle rotary_style) {
@@ -58,42 +50,45 @@ void fused_append(Attention& self, nb::handle cache, nb::handle scale, nb::handl
   if (steps.rotary_style != RotaryStyle::none) {
     steps.inverse_frequencies = view_of(inverse_frequencies, "inverse_frequencies");
   }
-  run(self.device(),
+  run(self,
       [&](Stream stream) { self.fused_append(pool, views[0], views[1], views[2], steps, stream); });
 }
 
-void gather(Attention& self, nb::handle cache, nb::handle scale, nb::handle block_table,
+void gather(Bound& self, nb::handle cache, nb::handle scale, nb::handle block_table,
             nb::handle starts, nb::handle kv_indptr, nb::handle latent, nb::handle rope) {
   const CacheView pool = cache_view(cache, scale);
   const std::array views{view_of(block_table, "block_table"), view_of(starts, "starts"),
                          view_of(kv_indptr, "kv_indptr"), view_of(latent, "latent"),
                          view_of(rope, "rope")};
-  run(self.device(), [&](Stream stream) {
+  run(self, [&](Stream stream) {
     self.gather(pool, views[0], views[1], views[2], views[3], views[4], stream);
   });
 }
 
-void keep_accepted(Attention& self, nb::handle cache, nb::handle block_table, nb::handle starts,
+void keep_accepted(Bound& self, nb::handle cache, nb::handle block_table, nb::handle starts,
                    nb::handle accepted) {
   const std::array views{view_of(cache, "cache"), view_of(block_table, "block_table"),
                          view_of(starts, "starts"), view_of(accepted, "accepted")};
-  run(self.device(),
+  run(self,
       [&](Stream stream) { self.keep_accepted(views[0], views[1], views[2], views[3], stream); });
 }
 
-void plan(Attention& self, nb::handle q_indptr, nb::handle kv_lens, nb::handle block_table,
+void plan(Bound& self, nb::handle q_indptr, nb::handle kv_lens, nb::handle block_table,
           nb::handle max_q_len, bool causal, nb::handle tree_mask) {
-  const std::array views{view_of(q_indptr, "q_indptr"), view_of(kv_lens, "kv_lens"),
-                         view_of(block_table, "block_table")};
-  const PlanOptions options{integer_from(max_q_len, "max_q_len"), causal,
-                            optional_view(tree_mask, "tree_mask")};
-  run(self.device(),
-      [&](Stream stream) { self.plan(views[0], views[1], views[2], options, stream); });
+  const int longest = integer_from(max_q_len, "max_q_len");
+  self.keep_plan({{q_indptr, "q_indptr"},
+                  {kv_lens, "kv_lens"},
+                  {block_table, "block_table"},
+                  KeptTensor::optional(tree_mask, "tree_mask")},
+                 [=](Attention& attention, std::span<const KeptTensor> kept, Stream stream) {
+                   attention.plan(kept[0].view(), kept[1].view(), kept[2].view(),
+                                  {longest, causal, kept[3].optional_view()}, stream);
+                 });
 }
 
 // Makes whichever of `out` and `lse` is None. Queries past the limit are about to be refused, and
 // must not run out of memory first.
-nb::tuple outputs(Attention& self, nb::handle queries, const char* name, std::int64_t width,
+nb::tuple outputs(Bound& self, nb::handle queries, const char* name, std::int64_t width,
                   nb::object out, nb::object lse) {
   const Config& config = self.config();
   const std::int64_t tokens =
@@ -110,32 +105,33 @@ nb::tuple outputs(Attention& self, nb::handle queries, const char* name, std::in
   return nb::make_tuple(out, lse);
 }
 
-void decode(Attention& self, nb::handle q_latent, nb::handle q_rope, nb::handle cache,
-            nb::handle scale, nb::handle out, nb::handle lse) {
+void decode(Bound& self, nb::handle q_latent, nb::handle q_rope, nb::handle cache, nb::handle scale,
+            nb::handle out, nb::handle lse) {
   const std::array views{view_of(q_latent, "q_latent"), view_of(q_rope, "q_rope")};
   const CacheView pool = cache_view(cache, scale);
   const Output output{view_of(out, "out"), view_of(lse, "lse")};
-  run(self.device(), [&](Stream stream) { self.decode(views[0], views[1], pool, output, stream); });
+  self.follow_plan();
+  run(self, [&](Stream stream) { self.decode(views[0], views[1], pool, output, stream); });
 }
 
-void sparse(Attention& self, nb::handle q_latent, nb::handle q_rope, nb::handle cache,
-            nb::handle scale, nb::handle indices, nb::handle out, nb::handle lse) {
+void sparse(Bound& self, nb::handle q_latent, nb::handle q_rope, nb::handle cache, nb::handle scale,
+            nb::handle indices, nb::handle out, nb::handle lse) {
   const std::array views{view_of(q_latent, "q_latent"), view_of(q_rope, "q_rope"),
                          view_of(indices, "indices")};
   const CacheView pool = cache_view(cache, scale);
   const Output output{view_of(out, "out"), view_of(lse, "lse")};
-  run(self.device(),
+  run(self,
       [&](Stream stream) { self.sparse(views[0], views[1], pool, views[2], output, stream); });
 }
 
-void prefill(Attention& self, nb::handle q, nb::handle k_nope, nb::handle k_rope, nb::handle v,
+void prefill(Bound& self, nb::handle q, nb::handle k_nope, nb::handle k_rope, nb::handle v,
              nb::handle q_indptr, nb::handle kv_indptr, nb::handle out, nb::handle lse,
              bool causal) {
   const std::array views{
       view_of(q, "q"), view_of(k_nope, "k_nope"),     view_of(k_rope, "k_rope"),
       view_of(v, "v"), view_of(q_indptr, "q_indptr"), view_of(kv_indptr, "kv_indptr")};
   const Output output{view_of(out, "out"), view_of(lse, "lse")};
-  run(self.device(), [&](Stream stream) {
+  run(self, [&](Stream stream) {
     self.prefill(views[0], views[1], views[2], views[3], views[4], views[5], output, causal,
                  stream);
   });
@@ -149,7 +145,14 @@ void merge_sides(nb::handle out_a, nb::handle lse_a, nb::handle out_b, nb::handl
   run(a.out.device, [&](Stream stream) { merge(a, b, merged, stream, backend); });
 }
 
-nb::list self_check(Attention& self) {
+void check(Bound& self) {
+  self.require_workspace();
+  const nb::gil_scoped_release release;
+  self.check();
+}
+
+nb::list self_check(Bound& self) {
+  self.require_workspace();
   std::vector<KernelCheck> checks;
   {
     const nb::gil_scoped_release release;
@@ -169,8 +172,8 @@ void define(Scope& scope, const char* name, Function function, std::index_sequen
 }
 
 template <class Result, class... Parameters>
-void define_method(nb::class_<Attention>& type, const char* name,
-                   Result (*method)(Attention&, Parameters...)) {
+void define_method(nb::class_<Bound>& type, const char* name,
+                   Result (*method)(Bound&, Parameters...)) {
   define(type, name, method, std::index_sequence_for<Parameters...>());
 }
 
@@ -191,9 +194,9 @@ void bind_attention(nb::module_& module) {
       "tensor"_a.none(), "name"_a);
   define(module, "merge", merge_sides, std::make_index_sequence<7>());
 
-  nb::class_<Attention> type(module, "Attention");
+  nb::class_<Bound> type(module, "Attention");
   type.def(nb::new_(&build))
-      .def("check", &Attention::check, nb::call_guard<nb::gil_scoped_release>())
+      .def("check", check)
       .def("self_check", self_check)
       .def("explain", &Attention::explain)
       .def_prop_ro("decode_kernel", &Attention::decode_kernel)

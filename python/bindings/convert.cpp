@@ -35,7 +35,7 @@ Value scalar_from(nb::handle field, const char* name, const char* valid) {
   Value value{};
   if (nb::isinstance<nb::bool_>(field) != std::is_same_v<Value, bool> ||
       !nb::try_cast(field, value)) {
-    fail(name, " is ", nb::repr(field).c_str(), "; it must be ", valid);
+    fail(name, " is ", repr_of(field), "; it must be ", valid);
   }
   return value;
 }
@@ -44,14 +44,14 @@ Value scalar_from(nb::handle field, const char* name, const char* valid) {
 template <class Enum>
 Enum choice_from(nb::handle value, const char* name, std::initializer_list<Enum> choices,
                  const std::string& prefix = "") {
-  const nb::str text(value);
+  const std::string text = text_of(value);
   std::string valid;
   for (const Enum choice : choices) {
     const std::string spelling = prefix + std::string(name_of(choice));
-    if (spelling == text.c_str()) return choice;
+    if (spelling == text) return choice;
     detail::append_item(valid, spelling);
   }
-  fail(name, " is ", nb::repr(value).c_str(), "; it must be one of ", valid);
+  fail(name, " is ", repr_of(value), "; it must be one of ", valid);
 }
 
 template <class Field>
@@ -90,13 +90,29 @@ nb::handle& config_class() {
 
 void set_config_class(nb::type_object type) { config_class() = type.release(); }
 
+std::string text_of(nb::handle value) {
+  const nb::str text(value);
+  if (const char* utf8 = PyUnicode_AsUTF8AndSize(text.ptr(), nullptr)) return utf8;
+  PyErr_Clear();
+  return nb::bytes(text.attr("encode")("utf-8", "backslashreplace")).c_str();
+}
+
+std::string repr_of(nb::handle value) {
+  constexpr int kLongest = 200;
+  const nb::str whole = nb::repr(value);
+  if (nb::len(whole) <= kLongest) return text_of(whole);
+  return text_of(whole[nb::slice(kLongest)]) + "...";
+}
+
+std::string class_name(nb::handle value) { return text_of(value.type().attr("__name__")); }
+
 int integer_from(nb::handle value, const char* name) {
   return scalar_from<int>(value, name, "a 32-bit integer");
 }
 
 Config config_from(nb::handle config) {
   if (!config_class().is_valid() || !nb::isinstance(config, config_class())) {
-    fail("config is a ", nb::inst_name(config).c_str(), "; it must be a latentia.Config");
+    fail("config is a ", class_name(config), "; it must be a latentia.Config");
   }
   Config result;
   for_each_field(result, [&]<class Field>(const char* name, Field& field) {
@@ -112,7 +128,7 @@ Device device_from(nb::handle device) {
 
 DType dtype_from(nb::handle dtype) {
   if (nb::isinstance<nb::str>(dtype)) {
-    fail("dtype is the string ", nb::repr(dtype).c_str(), "; it must be like torch.bfloat16");
+    fail("dtype is the string ", repr_of(dtype), "; it must be like torch.bfloat16");
   }
   return choice_from(dtype, "dtype", {DType::bfloat16, DType::float16, DType::float32}, "torch.");
 }

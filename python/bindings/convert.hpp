@@ -3,6 +3,8 @@
 
 #include <nanobind/nanobind.h>
 
+#include <string>
+
 #include "latentia/config.hpp"
 #include "latentia/tensor.hpp"
 
@@ -12,6 +14,8 @@ namespace nb = nanobind;
 
 // Borrows a torch.Tensor's memory. It neither synchronises nor minds requires_grad.
 TensorView view_of(nb::handle tensor, const char* name);
+// Another torch.Tensor over the same storage.
+nb::object alias_of(nb::handle tensor);
 // An unfilled torch.Tensor of values, from PyTorch's allocator.
 nb::object new_tensor(Device device, DType dtype, const nb::tuple& shape,
                       const nb::tuple& dense_strides);
@@ -22,6 +26,11 @@ void adopt_thread_count();
 
 // The package hands over latentia.Config as it is imported, so the extension never imports it.
 void set_config_class(nb::type_object type);
+
+// For messages. Any object has these, even one whose text is long or is not valid Unicode.
+std::string text_of(nb::handle value);
+std::string repr_of(nb::handle value);
+std::string class_name(nb::handle value);
 
 int integer_from(nb::handle value, const char* name);
 Config config_from(nb::handle config);  // A latentia.Config.

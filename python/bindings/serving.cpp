@@ -23,21 +23,44 @@ std::span<std::int32_t> host_integers(nb::handle tensor) {
   return {static_cast<std::int32_t*>(view.data), static_cast<std::size_t>(view.shape[0])};
 }
 
-StepShape write_step(const StepLayout& layout, int pool_pages, const nb::iterable& requests,
-                     nb::handle buffer) {
-  StepWriter writer(layout, host_integers(buffer), pool_pages);
+// A latentia.Request, or anything with its three fields.
+void add_request(StepWriter& writer, nb::handle request) {
+  const std::size_t index = writer.shape().q_lens.size();
+  const auto field = [&](const char* name) {
+    if (!nb::hasattr(request, name)) {
+      fail("request ", index, " is a ", class_name(request), " without ", name,
+           "; requests must be a list of latentia.Request");
+    }
+    return nb::getattr(request, name);
+  };
   Integers pages;
   Integers token_ids;
   int cached = 0;
-  for (const nb::handle request : requests) {
-    if (!nb::try_cast(request.attr("pages"), pages) ||
-        !nb::try_cast(request.attr("token_ids"), token_ids) ||
-        !nb::try_cast(request.attr("cached"), cached)) {
-      fail("request ", writer.shape().q_lens.size(),
-           " must have sequences of 32-bit integers as pages and token_ids, and one as cached");
+  if (!nb::try_cast(field("pages"), pages) || !nb::try_cast(field("token_ids"), token_ids) ||
+      !nb::try_cast(field("cached"), cached)) {
+    fail("request ", index,
+         " must have sequences of 32-bit integers as pages and token_ids, and one as cached");
+  }
+  std::ranges::copy(token_ids,
+                    writer.add(pages, cached, static_cast<int>(token_ids.size())).begin());
+}
+
+StepShape write_step(const StepLayout& layout, int pool_pages, nb::handle requests,
+                     nb::handle buffer, nb::handle output_rows,
+                     std::optional<int> max_output_rows) {
+  if (!nb::isinstance<nb::iterable>(requests)) {
+    fail("requests is a ", class_name(requests), "; it must be a list of latentia.Request");
+  }
+  StepWriter writer(layout, host_integers(buffer), pool_pages);
+  for (const nb::handle request : requests) add_request(writer, request);
+  if (max_output_rows) {
+    Integers rows = writer.last_tokens();
+    if (!output_rows.is_none() && !nb::try_cast(output_rows, rows)) {
+      fail("output_rows is ", repr_of(output_rows), "; it must be a sequence of 32-bit integers");
     }
-    std::ranges::copy(token_ids,
-                      writer.add(pages, cached, static_cast<int>(token_ids.size())).begin());
+    writer.choose_outputs(rows, *max_output_rows);
+  } else if (!output_rows.is_none()) {
+    fail("output_rows was given, but forward returns every row; pass max_output_rows to start");
   }
   return writer.finish();
 }
@@ -51,16 +74,19 @@ void bind_step_buffer(nb::module_& module) {
       .def_ro("kv_lens", &StepLayout::kv_lens)
       .def_ro("token_ids", &StepLayout::token_ids)
       .def_ro("positions", &StepLayout::positions)
+      .def_ro("output_rows", &StepLayout::output_rows)
       .def_ro("slots", &StepLayout::slots)
       .def_ro("block_table", &StepLayout::block_table)
       .def_ro("size", &StepLayout::size)
-      .def("write", write_step);
+      .def("write", write_step, nb::arg(), nb::arg().none(), nb::arg(), nb::arg().none(),
+           nb::arg().none());
   nb::class_<StepShape>(module, "StepShape")
       .def_prop_ro("batch", [](const StepShape& shape) { return shape.q_lens.size(); })
       .def_ro("q_lens", &StepShape::q_lens)
       .def_ro("kv_lens", &StepShape::kv_lens)
       .def_ro("tokens", &StepShape::tokens)
       .def_ro("max_q_len", &StepShape::max_q_len)
+      .def_ro("outputs", &StepShape::outputs)
       .def_ro("new_table", &StepShape::new_table);
 }
 

@@ -19,6 +19,8 @@ using DlTensor = nb::dlpack::dltensor;
 // The one argument that may be float8, which the library sees as bytes.
 constexpr std::string_view kCacheName = "cache";
 
+constexpr nb::dlpack::dtype kFloat8E4m3fn{10, 8, 1};
+
 constexpr std::array kValueTypes{DType::bfloat16, DType::float16, DType::float32};
 
 // DLPack's DLPackExchangeAPI, major version 1. nanobind does not declare it.
@@ -36,6 +38,8 @@ struct ExchangeApi {
 struct Torch {
   nb::handle tensor_class;
   nb::handle to_dlpack;
+  nb::handle float8;
+  nb::handle detach;
   nb::handle raw_stream;
   nb::handle thread_count;
   nb::handle current_gpu;
@@ -51,6 +55,8 @@ Torch find_torch() {
   const nb::object guards = native.attr("_dynamo").attr("guards");
   Torch found{nb::getattr(module, "Tensor").release(),
               nb::getattr(native, "_to_dlpack").release(),
+              nb::getattr(module, "float8_e4m3fn").release(),
+              nb::getattr(module.attr("Tensor"), "detach").release(),
               nb::getattr(native, "_cuda_getCurrentRawStream", nb::none()).release(),
               nb::getattr(native, "get_num_threads").release(),
               nb::getattr(native, "_cuda_getDevice", nb::none()).release(),
@@ -73,7 +79,6 @@ const Torch& torch() {
 }
 
 std::optional<DType> dtype_of(nb::dlpack::dtype dtype, bool is_cache) {
-  constexpr nb::dlpack::dtype kFloat8E4m3fn{10, 8, 1};
   constexpr nb::dlpack::dtype kBfloat16{std::uint8_t(nb::dlpack::dtype_code::Bfloat), 16, 1};
   constexpr nb::dlpack::dtype kFloat16{std::uint8_t(nb::dlpack::dtype_code::Float), 16, 1};
   if (dtype == kBfloat16) return DType::bfloat16;
@@ -90,7 +95,7 @@ TensorView view_of(const DlTensor& source, nb::handle tensor, const char* name) 
   const bool is_cache = name == kCacheName;
   const std::optional<DType> dtype = dtype_of(source.dtype, is_cache);
   if (!dtype) {
-    fail(name, " has dtype ", nb::str(nb::getattr(tensor, "dtype")).c_str(),
+    fail(name, " has dtype ", text_of(nb::getattr(tensor, "dtype")),
          is_cache ? "; it must be the config's dtype, or uint8 or float8_e4m3fn in the FP8 formats"
                   : "; values must be bfloat16, float16 or float32, and indices int32");
   }
@@ -99,8 +104,7 @@ TensorView view_of(const DlTensor& source, nb::handle tensor, const char* name) 
     device = {DeviceType::cuda, source.device.device_id};
   } else if (source.device.device_type != nb::device::cpu::value &&
              source.device.device_type != nb::device::cuda_host::value) {
-    fail(name, " is on ", nb::str(nb::getattr(tensor, "device")).c_str(),
-         "; it must be on cpu or cuda");
+    fail(name, " is on ", text_of(nb::getattr(tensor, "device")), "; it must be on cpu or cuda");
   }
   if (source.ndim > TensorView::kMaxRank) {
     fail(name, " has ", source.ndim, " axes; no argument has more than 3");
@@ -112,6 +116,18 @@ TensorView view_of(const DlTensor& source, nb::handle tensor, const char* name) 
   return view;
 }
 
+// PyTorch 2.8 refuses to export float8, so such a tensor goes through DLPack as bytes.
+TensorView exported_view(nb::handle tensor, const char* name) {
+  const Torch& api = torch();
+  const bool is_float8 = nb::getattr(tensor, "dtype").is(api.float8);
+  const nb::object exported =
+      api.to_dlpack(is_float8 ? tensor.attr("view")(to_python(DType::uint8)) : nb::borrow(tensor));
+  DlTensor source =
+      *static_cast<const DlTensor*>(nb::borrow<nb::capsule>(exported).data("dltensor"));
+  if (is_float8) source.dtype = kFloat8E4m3fn;
+  return view_of(source, tensor, name);
+}
+
 }  // namespace
 
 TensorView view_of(nb::handle tensor, const char* name) {
@@ -119,22 +135,21 @@ TensorView view_of(nb::handle tensor, const char* name) {
   // NOLINTNEXTLINE(*-reinterpret-cast)
   if (PyObject_TypeCheck(tensor.ptr(), reinterpret_cast<PyTypeObject*>(api.tensor_class.ptr())) ==
       0) {
-    fail(name, " is a ", nb::inst_name(tensor).c_str(), "; it must be a torch.Tensor");
+    fail(name, " is a ", class_name(tensor), "; it must be a torch.Tensor");
   }
   try {
-    if (api.borrow == nullptr) {
-      const auto capsule = nb::borrow<nb::capsule>(api.to_dlpack(tensor));
-      return view_of(*static_cast<const DlTensor*>(capsule.data("dltensor")), tensor, name);
-    }
+    if (api.borrow == nullptr) return exported_view(tensor, name);
     DlTensor source;
     if (api.borrow(tensor.ptr(), &source) != 0) throw nb::python_error();
     return view_of(source, tensor, name);
   } catch (const nb::python_error& error) {
-    const std::string cause = nb::str(error.value()).c_str();
+    const std::string cause = text_of(error.value());
     fail(name,
          " must be a plain strided tensor on cpu or cuda: ", cause.substr(0, cause.find('\n')));
   }
 }
+
+nb::object alias_of(nb::handle tensor) { return torch().detach(tensor); }
 
 nb::object new_tensor(Device device, DType dtype, const nb::tuple& shape,
                       const nb::tuple& dense_strides) {

@@ -10,6 +10,7 @@ from latentia._ops.attention import Attention, merge, workspace_bytes
 from latentia._ops.config import Config
 from latentia._ops.dispatch import KernelCheck, KernelReport, explain
 from latentia._runtime.executor import StepInputs
+from latentia._runtime.prefix_keys import prefix_keys
 from latentia._runtime.runtime import Runtime
 from latentia._runtime.shapes import Request, SkippedWarmUp
 from latentia._runtime.sizing import Budget, CacheSize, PoolSize, size_cache
@@ -37,6 +38,7 @@ __all__ = [
     "StepInputs",
     "explain",
     "merge",
+    "prefix_keys",
     "size_cache",
     "step_workspace_bytes",
     "workspace_bytes",

@@ -226,6 +226,7 @@ class StepShape:
     kv_lens: list[int]
     tokens: int
     max_q_len: int
+    outputs: int
     new_table: bool
 
 class StepLayout:
@@ -234,11 +235,20 @@ class StepLayout:
     kv_lens: int
     token_ids: int
     positions: int
+    output_rows: int
     slots: int
     block_table: int
     size: int
     def __init__(self, config: Config, /) -> None: ...
-    def write(self, pages: int, requests: Iterable[object], buffer: Tensor, /) -> StepShape: ...
+    def write(
+        self,
+        pages: int,
+        requests: Iterable[object],
+        buffer: Tensor,
+        output_rows: Sequence[int] | None,
+        max_output_rows: int | None,
+        /,
+    ) -> StepShape: ...
 
 class Trace:
     @staticmethod

@@ -19,7 +19,8 @@ StepLayout::StepLayout(const Config& limits)
       kv_lens(padded(std::int64_t{limits.max_batch} + 1)),
       token_ids(kv_lens + padded(limits.max_batch)),
       positions(token_ids + padded(limits.max_tokens)),
-      slots(positions + padded(limits.max_tokens)),
+      output_rows(positions + padded(limits.max_tokens)),
+      slots(output_rows + padded(limits.max_tokens)),
       block_table(slots + padded(limits.max_tokens)),
       size(block_table + limits.max_batch * table_width) {}
 
@@ -75,7 +76,64 @@ std::span<std::int32_t> StepWriter::add(std::span<const std::int32_t> pages, int
   return buffer_.subspan(layout_->token_ids + first, count);
 }
 
+void StepWriter::choose_outputs(std::span<const std::int32_t> rows, int limit) {
+  if (std::ssize(rows) > limit) {
+    fail("the step has ", rows.size(), " output rows; max_output_rows is ", limit);
+  }
+  for (std::int32_t least = 0; const std::int32_t row : rows) {
+    if (row < least || row >= shape_.tokens) {
+      fail("output_rows holds ", row, "; they must rise, and lie within the step's ", shape_.tokens,
+           " tokens");
+    }
+    least = row + 1;
+  }
+  std::ranges::copy(rows, buffer_.begin() + layout_->output_rows);
+  shape_.outputs = static_cast<int>(rows.size());
+}
+
+std::vector<std::int32_t> StepWriter::last_tokens() const {
+  std::vector<std::int32_t> rows;
+  for (int end = 0; const int count : shape_.q_lens) {
+    end += count;
+    if (count > 0) rows.push_back(end - 1);
+  }
+  return rows;
+}
+
+// Sorts runs of adjacent slots, of which a prompt has one for each page at most.
+void StepWriter::require_distinct_slots() const {
+  struct Run {
+    int slot, token, count;
+  };
+  std::vector<Run> runs;
+  for (int token = 0; token < shape_.tokens; ++token) {
+    const int slot = buffer_[layout_->slots + token];
+    if (runs.empty() || slot != runs.back().slot + runs.back().count) {
+      runs.push_back({slot, token, 0});
+    }
+    ++runs.back().count;
+  }
+  std::ranges::sort(runs, {}, &Run::slot);
+  const auto clash = std::ranges::adjacent_find(
+      runs, [](const Run& run, const Run& next) { return next.slot < run.slot + run.count; });
+  if (clash == runs.end()) return;
+  const Run& next = *std::next(clash);
+  const auto [first, second] =
+      std::minmax({request_of(clash->token + next.slot - clash->slot), request_of(next.token)});
+  const int page_size = layout_->config.page_size;
+  fail(first == second ? message("two tokens of request ", first)
+                       : message("requests ", first, " and ", second),
+       " would both write row ", next.slot % page_size, " of page ", next.slot / page_size,
+       "; each new token needs a slot of its own");
+}
+
+int StepWriter::request_of(int token) const {
+  const auto ends = buffer_.subspan(layout_->q_indptr + 1, shape_.q_lens.size());
+  return static_cast<int>(std::ranges::upper_bound(ends, token) - ends.begin());
+}
+
 StepShape StepWriter::finish() {
+  require_distinct_slots();
   const auto q_indptr = buffer_.subspan(layout_->q_indptr, layout_->config.max_batch + 1);
   std::ranges::fill(q_indptr.subspan(shape_.q_lens.size()), shape_.tokens);
   return std::move(shape_);

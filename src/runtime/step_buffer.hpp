@@ -19,6 +19,7 @@ struct StepLayout {
   std::int64_t kv_lens;
   std::int64_t token_ids;
   std::int64_t positions;
+  std::int64_t output_rows;
   std::int64_t slots;
   std::int64_t block_table;
   std::int64_t size;
@@ -30,6 +31,7 @@ struct StepShape {
   std::vector<int> kv_lens;
   int tokens = 0;
   int max_q_len = 0;
+  int outputs = 0;  // The tokens that were chosen, if any were.
   // False if the block table was not written, because the last step's still holds.
   bool new_table = true;
 };
@@ -44,10 +46,20 @@ class StepWriter {
   // for their ids. Throws Error if it passes a limit.
   std::span<std::int32_t> add(std::span<const std::int32_t> pages, int cached, int count);
 
+  // Names the tokens whose results are wanted, once all requests are added. Throws Error if they
+  // do not rise, pass the step's tokens, or are more than `limit`.
+  void choose_outputs(std::span<const std::int32_t> rows, int limit);
+  // The last token of each request that has one.
+  [[nodiscard]] std::vector<std::int32_t> last_tokens() const;
+
   [[nodiscard]] const StepShape& shape() const { return shape_; }
+  // Throws Error if two tokens would be cached in one slot.
   StepShape finish();
 
  private:
+  void require_distinct_slots() const;
+  [[nodiscard]] int request_of(int token) const;
+
   const StepLayout* layout_;
   std::span<std::int32_t> buffer_;
   int pool_pages_;

@@ -1,5 +1,7 @@
 import dataclasses
 import re
+import runpy
+from pathlib import Path
 
 import pytest
 import torch
@@ -35,7 +37,7 @@ class Network:
         hidden = self.embedding[inputs.token_ids]
         for layer, cache in zip(self.layers, inputs.caches, strict=True):
             hidden = layer(hidden, cache)
-        return hidden
+        return hidden if inputs.output_rows is None else hidden[inputs.output_rows]
 
     def start(self, pages=32, **options):
         return self.runtime.start(self, lt.Budget(cache_bytes=pages * PAGE_BYTES), **options)
@@ -156,6 +158,9 @@ def test_a_full_pool_can_be_recovered_from():
         ([([0] * 4, 0, [1] * 49)], "past max_tokens"),
         ([([0] * 40, 512, [1])], "max_context is 512"),
         ([([0], 0, "text")], "32-bit integers"),
+        ([([3], 0, [1, 2, 3]), ([1], 0, [1]), ([3], 2, [1])], "0 and 2 .* row 2 of page 3"),
+        ([([2], 0, [1]), ([2], 0, [1])], "requests 0 and 1 would both write row 0 of page 2"),
+        ([([4, 4], 0, [1] * 17)], "two tokens of request 0 would both write"),
     ],
 )
 def test_a_bad_step_is_refused_before_it_runs(step, message):
@@ -164,6 +169,70 @@ def test_a_bad_step_is_refused_before_it_runs(step, message):
     with pytest.raises(lt.Error, match=message):
         network.runtime.run([lt.Request(*request) for request in step])
     assert not any(cache.any() for cache in network.runtime.caches)
+
+
+@pytest.mark.parametrize(
+    "requests",
+    [lt.Request([0], 0, [1]), [([0], 0, [1])], [{"pages": [0]}], [None], None, 3, "text"],
+)
+def test_a_step_must_be_a_list_of_requests(requests):
+    network = Network("cpu")
+    network.start()
+    with pytest.raises(lt.Error, match=r"must be a list of latentia\.Request"):
+        network.runtime.run(requests)
+
+
+def test_forward_may_return_chosen_rows(device):
+    whole, chosen = Network(device), Network(device)
+    whole.start(batch_buckets=[4], draft_length=1)
+    chosen.start(batch_buckets=[4], draft_length=1, max_output_rows=3)
+    prompts = [lt.Request([0], 0, [1, 2, 3]), lt.Request([1], 0, []), lt.Request([2], 0, [4, 5])]
+    drafts = [lt.Request([0], 3, [6, 7]), lt.Request([2], 2, [8])]
+    for step, rows, expected in [
+        (prompts, None, [2, 4]),
+        (prompts, [0, 1, 3], [0, 1, 3]),
+        (drafts, None, [1, 2]),
+        (drafts, [0], [0]),
+        (drafts, [], []),
+    ]:
+        assert torch.equal(chosen.runtime.run(step, rows), whole.runtime.run(step)[expected])
+
+    for rows, message in [
+        ([0, 1, 2, 3], "4 output rows; max_output_rows is 3"),
+        ([5], "holds 5"),
+        ([-1], "holds -1"),
+        ([1, 1], "must rise"),
+        ([0.5], "sequence of 32-bit integers"),
+    ]:
+        with pytest.raises(lt.Error, match=message):
+            chosen.runtime.run(prompts, rows)
+    with pytest.raises(lt.Error, match="pass max_output_rows to start"):
+        whole.runtime.run(prompts, [0])
+
+
+def test_a_prefix_key_names_a_page_and_all_before_it():
+    tokens = list(range(14))
+    keys = lt.prefix_keys(tokens, 4)
+    assert len(set(keys)) == 3
+    assert lt.prefix_keys(torch.tensor(tokens[:11]), 4) == keys[:2]
+    assert lt.prefix_keys(tokens[4:], 4, parent=keys[0]) == keys[1:]
+    assert not {*keys} & {*lt.prefix_keys([9, *tokens[1:]], 4), *lt.prefix_keys(tokens, 4, -1)}
+
+
+def test_the_example_serves_a_batch_as_it_serves_each_prompt_alone():
+    example = runpy.run_path(str(Path(__file__).parents[2] / "examples" / "serve.py"))
+    prompts = [[*range(70), *[user] * 9 * user] for user in range(6)]
+
+    def fresh_runtime():
+        torch.manual_seed(0)
+        return example["start"]("cpu", torch.float32)
+
+    runtime = fresh_runtime()
+    together = example["serve"](runtime, prompts, 6)
+    assert runtime.pool.used == 0
+    assert runtime.pool.peak_used < 4 * 5  # Unshared, four requests hold five pages each or more.
+    for index in (1, 5):
+        assert example["serve"](fresh_runtime(), [prompts[index]], 6) == [together[index]]
 
 
 def test_the_step_limit_changes_the_workspace_and_not_the_cache():

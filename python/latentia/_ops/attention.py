@@ -50,7 +50,6 @@ class Attention:
             workspace = torch.empty(size, dtype=torch.uint8, device=self._device)
         self._workspace = workspace
         self._native = _core.Attention(config, self._device, settings, workspace)
-        self._planned: tuple[Tensor | None, ...] = ()
         self._handle = new_handle(self)
 
     @property
@@ -188,7 +187,6 @@ class Attention:
         only if bit j of its word is set. A request of more than 64 new tokens is a plain chain.
         """
         self._native.plan(q_indptr, kv_lens, block_table, max_q_len, bool(causal), tree_mask)
-        self._planned = (q_indptr, kv_lens, block_table, tree_mask)
 
     def decode(
         self,

@@ -3,7 +3,7 @@
 import contextlib
 import gc
 from collections import deque
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
@@ -23,19 +23,28 @@ _STEPS_IN_FLIGHT = 4
 class StepInputs:
     """What a forward function gets. The step is already planned; tensors are int32 on the device.
 
-    Under a graph the batch is padded: requests of length 0, and tokens with id 0 and slot -1.
+    Under a graph the batch is padded: requests of length 0, tokens with id 0 and slot -1, and
+    output rows that name token 0.
     """
 
     token_ids: torch.Tensor
+    """[T]: the requests' new tokens, one request after another."""
     positions: torch.Tensor
+    """[T]: each token's position in its request."""
     slots: torch.Tensor
+    """[T]: where each token is cached, as page * page_size + offset."""
     q_indptr: torch.Tensor
+    """[B + 1]: request b has the tokens from `q_indptr[b]` to `q_indptr[b + 1]`."""
     kv_lens: torch.Tensor
+    """[B]: each request's length, the new tokens included."""
     block_table: torch.Tensor
+    """[B, W]: each request's pages. Entries past its length mean nothing."""
     caches: tuple[torch.Tensor, ...]
     """One for each MLA layer."""
     indexer_caches: tuple[torch.Tensor, ...]
     """uint8 [pages, page_size, row bytes], one for each layer with an indexer."""
+    output_rows: torch.Tensor | None = None
+    """The tokens for which `forward` must return a row. None stands for all of them."""
 
 
 Forward = Callable[[StepInputs], torch.Tensor]
@@ -66,6 +75,7 @@ class Executor:
         caches: tuple[torch.Tensor, ...],
         indexer_caches: tuple[torch.Tensor, ...],
         timed: bool,
+        max_output_rows: int | None,
     ) -> None:
         self.step = step
         self.caches, self.indexer_caches = caches, indexer_caches
@@ -74,6 +84,7 @@ class Executor:
         self.decode_kernel = step.attention.decode_kernel
         """That of the latest step."""
         self._forward = forward
+        self._max_output_rows = max_output_rows
         self._device = device = step.attention.device
         self._buffer = torch.zeros(layout.size, dtype=torch.int32, device=device)
         self.block_table = self._buffer[layout.block_table :].view(-1, layout.table_width)
@@ -96,8 +107,12 @@ class Executor:
         self._drain(self._lanes[0])
         return self._lanes[0].host
 
-    def write(self, requests: Iterable[Request]) -> _core.StepShape:
-        return self.layout.write(len(self.caches[0]), requests, self.next_buffer())
+    def write(
+        self, requests: Iterable[Request], output_rows: Sequence[int] | None = None
+    ) -> _core.StepShape:
+        pages = min(map(len, self.caches[:1] + self.indexer_caches[:1]))
+        buffer = self.next_buffer()
+        return self.layout.write(pages, requests, buffer, output_rows, self._max_output_rows)
 
     @torch.no_grad()
     def launch(self, shape: _core.StepShape) -> torch.Tensor:
@@ -113,7 +128,8 @@ class Executor:
             graph.replay()
             self.graph_steps += 1
             assert self._graph_output is not None
-            return self._graph_output[: shape.tokens]
+            every_row = self._max_output_rows is None
+            return self._graph_output[: shape.tokens if every_row else shape.outputs]
         finally:
             if lane.finished is not None:
                 lane.finished.record()
@@ -138,7 +154,8 @@ class Executor:
         torch.cuda.synchronize(self._device)
 
     def _capture(self, shape: GraphShape, stream: torch.cuda.Stream) -> None:
-        inputs = self._inputs(shape.batch, shape.tokens)
+        outputs = min(shape.tokens, self._max_output_rows or shape.tokens)
+        inputs = self._inputs(shape.batch, shape.tokens, outputs)
 
         def plan() -> None:
             self.step.plan_decode(
@@ -155,7 +172,7 @@ class Executor:
         if self._graph_output is None:
             # With one output for all graphs, their memory is that of the largest.
             self._graph_output = torch.empty_like(warm, memory_format=torch.contiguous_format)
-        output = self._graph_output[: shape.tokens]
+        output = self._graph_output[:outputs]
         stream.wait_stream(torch.cuda.current_stream())
         with torch.cuda.stream(stream):
             if not self.shapes:
@@ -190,7 +207,7 @@ class Executor:
         return next((fit for fit in self.shapes if fit.q_len >= q_len and fit.batch >= batch), None)
 
     def _run_eagerly(self, lane: _Lane, shape: _core.StepShape) -> torch.Tensor:
-        inputs = self._inputs(shape.batch, shape.tokens)
+        inputs = self._inputs(shape.batch, shape.tokens, shape.outputs)
 
         def plan() -> None:
             self.step.plan(
@@ -213,8 +230,9 @@ class Executor:
             if timer is not None:
                 timer(None)
             output = self._forward(inputs)
-        if not isinstance(output, torch.Tensor) or output.shape[:1] != inputs.token_ids.shape:
-            raise Error("forward must return one tensor with a row for each of inputs.token_ids")
+        name = "token_ids" if inputs.output_rows is None else "output_rows"
+        if not isinstance(output, torch.Tensor) or output.shape[:1] != getattr(inputs, name).shape:
+            raise Error(f"forward must return one tensor with a row for each of inputs.{name}")
         return output
 
     @contextlib.contextmanager
@@ -241,8 +259,9 @@ class Executor:
             self._timings.append(lane.unread.seconds())
             lane.unread = None
 
-    def _inputs(self, batch: int, tokens: int) -> StepInputs:
+    def _inputs(self, batch: int, tokens: int, outputs: int) -> StepInputs:
         buffer, layout = self._buffer, self.layout
+        chosen = buffer.narrow(0, layout.output_rows, outputs)
         return StepInputs(
             token_ids=buffer.narrow(0, layout.token_ids, tokens),
             positions=buffer.narrow(0, layout.positions, tokens),
@@ -252,4 +271,5 @@ class Executor:
             block_table=self.block_table[:batch],
             caches=self.caches,
             indexer_caches=self.indexer_caches,
+            output_rows=None if self._max_output_rows is None else chosen,
         )

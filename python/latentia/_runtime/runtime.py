@@ -1,6 +1,7 @@
 import contextlib
 import dataclasses
 import gc
+import threading
 from collections.abc import Iterable, Sequence
 from typing import Any
 
@@ -14,7 +15,7 @@ from latentia._ops.config import Config
 from latentia._ops.device import DeviceLike
 from latentia._runtime.executor import Executor, Forward
 from latentia._runtime.shapes import GraphShape, Request, graph_shapes, largest_step
-from latentia._runtime.sizing import Budget, CacheSize, divide_budget
+from latentia._runtime.sizing import Budget, CacheSize, divide_budget, require_count
 
 # PyTorch serves tensors of up to 1 MiB from a pool of their own, which large steps hardly touch.
 _SMALL_TENSOR_BYTES = 2**20
@@ -59,6 +60,7 @@ class Runtime:
         self._on_gpu = self._device.type == "cuda"
         self._capture_stream = torch.cuda.Stream(self._device) if self._on_gpu else None
         self._started: _Started | None = None
+        self._running = threading.Lock()
 
     def start(
         self,
@@ -68,16 +70,22 @@ class Runtime:
         batch_buckets: Iterable[int] | None = None,
         draft_length: int = 0,
         timed: bool = False,
+        max_output_rows: int | None = None,
     ) -> CacheSize:
         """Measures the largest step, sizes and allocates the cache, captures graphs, and locks.
 
-        `forward` maps `StepInputs` to a tensor with a row for each token. If this raises, nothing
-        is kept and it can be called again. With `timed`, `timings` has each step's phases.
+        `forward` maps `StepInputs` to a tensor with a row for each token. With `max_output_rows`,
+        it returns rows for `inputs.output_rows` alone, and a step may choose that many. If this
+        raises, nothing is kept and it can be called again. With `timed`, `timings` has each step's
+        phases.
         """
         if self._started is not None:
             raise Error("the runtime has started already; close it first")
+        if not callable(forward):
+            raise Error(f"forward is a {type(forward).__name__}; it must be a function")
         budget = budget or Budget()
         config = self.attention.config
+        require_count("max_output_rows", max_output_rows, 1, config.max_tokens)
         workspace = len(self.attention.workspace) + len(self.step.workspace)
         # Refuses bad settings before any work, and tells which pools the trial needs.
         pools = divide_budget(self.model, config, self._device, budget, workspace, 0, workspace)
@@ -89,24 +97,35 @@ class Runtime:
             gc.collect()  # Tensors that were freed later would be missing from the measurement.
         with self._on_device():
             before = self._held_bytes()
-            activations = self._trial(forward, pools, shapes[:1], timed)
+            activations = self._trial(forward, pools, shapes[:1], timed, max_output_rows)
             taken = workspace + self._held_bytes() - before
             size = divide_budget(
                 self.model, config, self._device, budget, workspace, activations, taken
             )
             caches = self._allocate(size, [pool.pages for pool in size.pools])
-            executor = Executor(self.step, forward, *caches, timed)
+            executor = Executor(self.step, forward, *caches, timed, max_output_rows)
             if self._capture_stream is not None:
                 executor.capture(shapes, self._capture_stream)
                 self._hold(before + activations + sum(pool.bytes for pool in size.pools))
         self._started = _Started(executor, size, PagePool(size.pages), self._allocations())
         return size
 
-    def run(self, requests: Iterable[Request]) -> torch.Tensor:
-        """Runs a step without waiting for it. The result is valid until the next step."""
+    def run(
+        self, requests: Iterable[Request], output_rows: Sequence[int] | None = None
+    ) -> torch.Tensor:
+        """Runs a step without waiting for it. The result is valid until the next step.
+
+        After a start with `max_output_rows`, the result has rows for `output_rows`, which are
+        rising indices into the step's tokens. The default is each request's last token.
+        """
         executor = self._state.executor
-        with self._on_device():
-            return executor.launch(executor.write(requests))
+        if not self._running.acquire(blocking=False):
+            raise Error("another call is running a step; a Runtime serves one thread at a time")
+        try:
+            with self._on_device():
+                return executor.launch(executor.write(requests, output_rows))
+        finally:
+            self._running.release()
 
     def timings(self) -> list[dict[str, float]]:
         """Waits, and returns the seconds in each phase of each step since the last call."""
@@ -147,16 +166,23 @@ class Runtime:
         return self._started
 
     def _trial(
-        self, forward: Forward, size: CacheSize, shapes: list[GraphShape], timed: bool
+        self,
+        forward: Forward,
+        size: CacheSize,
+        shapes: list[GraphShape],
+        timed: bool,
+        max_output_rows: int | None,
     ) -> int:
         """What the largest graph and the largest step need, beside the workspace and the cache."""
         requests, pages = largest_step(self.attention.config)
         caches = self._allocate(size, [pages] * len(size.pools))
         before = self._held_bytes()
-        executor = Executor(self.step, forward, *caches, timed)
+        executor = Executor(self.step, forward, *caches, timed, max_output_rows)
         if self._capture_stream is not None:
             executor.capture(shapes, self._capture_stream)
-        executor.launch(executor.write(requests))
+        tokens = sum(len(request.token_ids) for request in requests)
+        chosen = None if max_output_rows is None else range(min(tokens, max_output_rows))
+        executor.launch(executor.write(requests, chosen))
         self.attention.check()
         if not self._on_gpu:
             return 0

@@ -47,9 +47,9 @@ class Budget:
         if fraction is not None and not (isinstance(fraction, int | float) and 0 < fraction <= 1):
             raise Error(f"memory_fraction is {fraction!r}; it must be above 0 and at most 1")
         for name in ("total_bytes", "cache_bytes"):
-            _require_count(name, getattr(self, name), 0, 2**49)
+            require_count(name, getattr(self, name), 0, 2**49)
         for name in ("layers", "pipeline_parallel", "context_parallel", "average_length"):
-            _require_count(name, getattr(self, name), 1, 2**31 - 1)
+            require_count(name, getattr(self, name), 1, 2**31 - 1)
         try:
             ratios = tuple(map(float, self.pool_ratios))
         except (TypeError, ValueError):
@@ -58,7 +58,7 @@ class Budget:
         object.__setattr__(self, "draft", bool(self.draft))
 
 
-def _require_count(name: str, value: object, least: int, most: int) -> None:
+def require_count(name: str, value: object, least: int, most: int) -> None:
     if value is not None and not (type(value) is int and least <= value <= most):
         raise Error(f"{name} is {value!r}; it must be an integer from {least} to {most}")
 
@@ -135,6 +135,6 @@ def size_cache(
     Nothing is allocated. Too small a budget is an `Error` that gives the minimum.
     """
     device = resolve_device(device)
-    _require_count("activation_bytes", activation_bytes, 0, 2**49)
+    require_count("activation_bytes", activation_bytes, 0, 2**49)
     workspace = workspace_bytes(config, device) + step_workspace_bytes(config)
     return divide_budget(model, config, device, budget or Budget(), workspace, activation_bytes)
