@@ -11,7 +11,15 @@ namespace latentia {
 
 enum class LayerKind : std::uint8_t { other, mla, mla_with_indexer };
 
-/// What a model's `config.json` says about its attention.
+/// A sigmoid gate that multiplies attention's output before the output projection.
+enum class OutputGate : std::uint8_t {
+  none,
+  head,     ///< One value for each head, projected from the layer's input.
+  channel,  ///< One value for each channel, likewise.
+  query,    ///< For each channel, projected with the query from its latent, normalised and not.
+};
+
+/// What a model's `config.json` says about its attention: the sizes, and the parts of its layers.
 struct Model {
   /// Reads the text of a Hugging Face `config.json`. Throws Error, naming the field, if the model
   /// has no MLA or a value is missing or wrong.
@@ -52,14 +60,49 @@ struct Model {
   int indexer_dim = 0;
   int indexer_top_k = 0;
 
-  /// Why the fields above do not describe a whole layer of this model (an output gate, say), or
-  /// empty if they do. Attention and cache sizing are right either way.
+  /// Why these fields do not describe a whole layer of this model (soft-capped logits, say), or
+  /// empty if they do. The sizes of attention and of the cache are right either way.
   std::string layer_refusal;
 
+  /// For each of `total_layers`, the layer whose latent cache it reads. Empty if none is shared.
+  std::vector<int> cache_sources;
+  /// Layers that cache no rotary key. Their heads' keys have `nope_dim + rope_dim` channels.
+  std::vector<int> layers_without_rope;
+
+  bool latent_norms = true;  ///< Whether the query's and the keys' latents are RMS-normalised.
+  /// The biases are on the query's last projection and on the latent's, as in converted models.
+  bool query_bias = false;
+  double query_scale = 1;   ///< Multiplies the query.
+  double latent_scale = 1;  ///< Multiplies the normalised latent.
+  /// At position p the query is multiplied by 1 + beta ln(1 + floor(p / period)).
+  double query_scaling_beta = 0;
+  int query_scaling_period = 1;
+  /// Each head's query, and the indexer's, is multiplied by a learned a ln(p + 1) + b.
+  bool learned_query_scaling = false;
+  OutputGate output_gate = OutputGate::none;
+  std::string gate_projection;  ///< The name of the gate's module.
+  bool sinks = false;           ///< Each head has a learned logit that takes weight from the keys.
+  int weight_block_rows = 128;  ///< FP8 weights have a scale for each block of this size.
+  int weight_block_columns = 128;
+
+  /// LongRoPE's frequencies for requests past `original_context`. Empty if they do not change.
+  std::vector<float> long_inverse_frequencies;
+  bool learned_rotary = false;  ///< Weights outside the layers scale the frequencies.
+
+  int indexer_heads = 0;  ///< Every tensor-parallel rank has all of them.
+  int indexer_pool = 1;   ///< Tokens that one key stands for. `indexer_top_k` counts tokens.
+  double indexer_norm_epsilon = 1e-6;
+  RotaryStyle indexer_rotary_style = RotaryStyle::none;
+  bool indexer_rotates_last = false;  ///< Its last `rope_dim` channels are rotated, not its first.
+
+  /// Whether `layer` reads an earlier layer's latent cache, and so has none.
+  [[nodiscard]] bool shares_cache(int layer) const;
   /// The latent cache of all MLA layers. Every tensor-parallel rank holds all of it.
   [[nodiscard]] std::int64_t cache_bytes_per_token(CacheFormat format = CacheFormat::native) const;
   /// One rank's attention, with the default limits and this model's context.
   [[nodiscard]] Config config(int tensor_parallel = 1) const;
+  /// As `config`, for one layer. It differs for `layers_without_rope` alone.
+  [[nodiscard]] Config layer_config(int layer, int tensor_parallel = 1) const;
 };
 
 }  // namespace latentia

@@ -13,7 +13,7 @@
 namespace latentia::python {
 namespace {
 
-constexpr std::array<std::pair<const char*, int Model::*>, 14> kIntegerFields{{
+constexpr std::array<std::pair<const char*, int Model::*>, 19> kIntegerFields{{
     {"layers", &Model::layers},
     {"total_layers", &Model::total_layers},
     {"draft_layers", &Model::draft_layers},
@@ -28,7 +28,20 @@ constexpr std::array<std::pair<const char*, int Model::*>, 14> kIntegerFields{{
     {"indexer_layers", &Model::indexer_layers},
     {"indexer_dim", &Model::indexer_dim},
     {"indexer_top_k", &Model::indexer_top_k},
+    {"indexer_heads", &Model::indexer_heads},
+    {"indexer_pool", &Model::indexer_pool},
+    {"query_scaling_period", &Model::query_scaling_period},
+    {"weight_block_rows", &Model::weight_block_rows},
+    {"weight_block_columns", &Model::weight_block_columns},
 }};
+
+constexpr std::array<std::pair<const char*, std::vector<int> Model::*>, 2> kLayerLists{{
+    {"cache_sources", &Model::cache_sources},
+    {"layers_without_rope", &Model::layers_without_rope},
+}};
+
+// In the order of OutputGate.
+constexpr std::array<std::string_view, 4> kOutputGates{"none", "head", "channel", "query"};
 
 // In the order of LayerKind.
 constexpr std::array<std::string_view, 3> kLayerKinds{"other", "mla", "mla_with_indexer"};
@@ -51,6 +64,21 @@ nb::dict fields_of(const Model& model) {
   fields["rope_factor"] = model.rope_factor;
   fields["inverse_frequencies"] = nb::tuple(nb::cast(model.inverse_frequencies));
   fields["rotary_scale"] = model.rotary_scale;
+  for (const auto& [name, member] : kLayerLists) fields[name] = nb::tuple(nb::cast(model.*member));
+  fields["output_gate"] = kOutputGates.at(std::size_t(model.output_gate));
+  fields["long_inverse_frequencies"] = nb::tuple(nb::cast(model.long_inverse_frequencies));
+  fields["indexer_rotary_style"] = name_of(model.indexer_rotary_style);
+  fields["latent_norms"] = model.latent_norms;
+  fields["query_bias"] = model.query_bias;
+  fields["query_scale"] = model.query_scale;
+  fields["latent_scale"] = model.latent_scale;
+  fields["query_scaling_beta"] = model.query_scaling_beta;
+  fields["learned_query_scaling"] = model.learned_query_scaling;
+  fields["gate_projection"] = model.gate_projection;
+  fields["sinks"] = model.sinks;
+  fields["learned_rotary"] = model.learned_rotary;
+  fields["indexer_norm_epsilon"] = model.indexer_norm_epsilon;
+  fields["indexer_rotates_last"] = model.indexer_rotates_last;
   fields["layer_refusal"] =
       model.layer_refusal.empty() ? nb::none() : nb::cast(model.layer_refusal);
   return fields;
@@ -73,6 +101,9 @@ Model model_from(nb::handle model) {
   for (const auto& [name, member] : kIntegerFields) {
     result.*member = nb::cast<int>(model.attr(name));
   }
+  for (const auto& [name, member] : kLayerLists) {
+    result.*member = nb::cast<std::vector<int>>(model.attr(name));
+  }
   for (const nb::handle kind : model.attr("layer_kinds")) {
     const auto* found = std::ranges::find(kLayerKinds, nb::cast<std::string_view>(kind));
     if (found == kLayerKinds.end()) detail::fail("layer_kinds holds ", nb::repr(kind).c_str());
@@ -93,6 +124,9 @@ void bind_model(nb::module_& module) {
   module.def("model_presets", &Model::presets);
   module.def("model_config", [](nb::handle model, int tensor_parallel) {
     return to_python(model_from(model).config(tensor_parallel));
+  });
+  module.def("model_layer_config", [](nb::handle model, int layer, int tensor_parallel) {
+    return to_python(model_from(model).layer_config(layer, tensor_parallel));
   });
   module.def("model_cache_bytes_per_token", [](nb::handle model, nb::handle format) {
     return model_from(model).cache_bytes_per_token(cache_format_from(format));

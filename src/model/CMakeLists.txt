@@ -1,1 +1,1 @@
-latentia_sources(model model.cpp read_config.cpp)
+latentia_sources(model families.cpp model.cpp read_config.cpp read_layers.cpp read_rotary.cpp)

@@ -5,6 +5,7 @@
 #include <cctype>
 #include <filesystem>
 #include <fstream>
+#include <utility>
 
 #include "base/message.hpp"
 
@@ -32,7 +33,7 @@ constexpr std::array kPresets{
     Preset{"deepseek-v3", R"("num_attention_heads": 128, "num_nextn_predict_layers": 1)"},
     Preset{"deepseek-v3.2", R"(
       "num_attention_heads": 128, "num_nextn_predict_layers": 1,
-      "index_head_dim": 128, "index_topk": 2048)"},
+      "index_n_heads": 64, "index_head_dim": 128, "index_topk": 2048)"},
     Preset{"kimi-k2.5", R"(
       "num_attention_heads": 64, "max_position_embeddings": 262144, "rope_theta": 50000,
       "rope_scaling": {"type": "yarn", "factor": 64, "original_max_position_embeddings": 4096,
@@ -46,7 +47,13 @@ constexpr std::array kPresets{
       "num_attention_heads": 64, "num_hidden_layers": 78, "num_nextn_predict_layers": 1,
       "hidden_size": 6144, "q_lora_rank": 2048, "qk_nope_head_dim": 192, "v_head_dim": 256,
       "max_position_embeddings": 202752, "rope_scaling": null, "rope_theta": 1000000,
-      "index_head_dim": 128, "index_topk": 2048)"},
+      "index_n_heads": 32, "index_head_dim": 128, "index_topk": 2048,
+      "indexer_rope_interleave": true)"},
+    Preset{"glm-5.2", R"(
+      "model_type": "glm_moe_dsa", "num_hidden_layers": 78, "num_nextn_predict_layers": 1,
+      "hidden_size": 6144, "q_lora_rank": 2048, "qk_nope_head_dim": 192, "v_head_dim": 256,
+      "max_position_embeddings": 1048576, "rope_scaling": null, "rope_theta": 8000000,
+      "index_topk_freq": 4, "index_skip_topk_offset": 3)"},
     Preset{"glm-4.7-flash", R"(
       "num_attention_heads": 20, "num_hidden_layers": 47, "num_nextn_predict_layers": 1,
       "hidden_size": 2048, "q_lora_rank": 768, "qk_nope_head_dim": 192, "v_head_dim": 256,
@@ -108,10 +115,34 @@ std::vector<std::string> Model::presets() {
   return names;
 }
 
+bool Model::shares_cache(int layer) const {
+  return layer >= 0 && layer < std::ssize(cache_sources) && cache_sources[layer] != layer;
+}
+
 std::int64_t Model::cache_bytes_per_token(CacheFormat format) const {
-  Config whole = config();
-  whole.cache_format = format;
-  return layers * cache_row_bytes(whole);
+  const auto row_bytes = [format](Config whole) {
+    whole.cache_format = format;
+    return cache_row_bytes(whole);
+  };
+  const std::int64_t usual = row_bytes(config());
+  std::int64_t bytes = layers * usual;
+  for (int layer = 0; layer < std::ssize(layer_kinds); ++layer) {
+    if (layer_kinds[layer] == LayerKind::other) continue;
+    bytes -= usual - (shares_cache(layer) ? 0 : row_bytes(layer_config(layer)));
+  }
+  return bytes;
+}
+
+Config Model::layer_config(int layer, int tensor_parallel) const {
+  detail::require_range("layer", layer, 0, std::ssize(layer_kinds) + draft_layers - 1);
+  if (layer < std::ssize(layer_kinds) && layer_kinds[layer] == LayerKind::other) {
+    detail::fail("layer ", layer, " is not an MLA layer; see layer_kinds");
+  }
+  Config result = config(tensor_parallel);
+  if (std::ranges::count(layers_without_rope, layer) > 0) {
+    result.nope_dim += std::exchange(result.rope_dim, 0);
+  }
+  return result;
 }
 
 Config Model::config(int tensor_parallel) const {

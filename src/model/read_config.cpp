@@ -1,19 +1,16 @@
 // From a Hugging Face config to a Model. Where publishers and engines differ, transformers decides.
-#include <algorithm>
+#include <array>
 #include <cmath>
-#include <limits>
-#include <numbers>
 #include <string>
 
-#include "base/json_fields.hpp"
-#include "latentia/model.hpp"
+#include "model/readers.hpp"
 
 namespace latentia {
 namespace {
 
+using detail::Family;
 using detail::Fields;
-
-constexpr int kLargestContext = std::numeric_limits<int>::max();
+using detail::kLargestContext;
 
 nlohmann::json parse(std::string_view text) {
   try {
@@ -25,12 +22,12 @@ nlohmann::json parse(std::string_view text) {
   }
 }
 
-// Multimodal checkpoints keep the language model in a section of its own.
-Fields language_section(const Fields& top) {
+// Multimodal checkpoints keep the language model in a section of its own. Empty for the others.
+std::string language_key(const Fields& top) {
   for (const char* key : {"text_config", "language_config", "llm_config"}) {
-    if (const auto section = top.object(key)) return *section;
+    if (top.object(key)) return key;
   }
-  return top;
+  return "";
 }
 
 void require_mla(const Fields& fields, const std::string& model_type) {
@@ -41,261 +38,131 @@ void require_mla(const Fields& fields, const std::string& model_type) {
   if (model_type.starts_with("dots3_note")) {
     throw Error(model_type + " is not supported: most of its layers use windows, at other sizes");
   }
+  if (model_type.starts_with("hy_v4_flash")) {
+    throw Error(model_type + " is not supported: some of its layers use windows");
+  }
+  const std::string name = model_type.empty() ? "this model" : model_type;
+  if (!fields.flag_or("use_mla", true)) {
+    throw Error("use_mla is false, so " + name + " does not use MLA");
+  }
   if (!fields.has("kv_lora_rank")) {
-    throw Error("the config has no kv_lora_rank, so " +
-                (model_type.empty() ? "this model" : model_type) + " does not use MLA");
+    throw Error("the config has no kv_lora_rank, so " + name + " does not use MLA");
   }
 }
 
-std::vector<std::string> per_layer_texts(const Fields& fields, const std::string& key, int layers) {
-  auto texts = fields.texts(key);
-  if (std::ssize(texts) < layers) {
-    fields.refuse(key, "a list with an entry for each of " + std::to_string(layers) + " layers");
-  }
-  texts.resize(layers);
-  return texts;
-}
-
-std::vector<LayerKind> mla_layers(const Fields& fields, int total) {
-  std::vector<LayerKind> kinds(total, LayerKind::other);
-  const auto linear = fields.object("linear_attn_config");
-  if (fields.has("layer_types")) {
-    const auto types = per_layer_texts(fields, "layer_types", total);
-    for (int layer = 0; layer < total; ++layer) {
-      const std::string& type = types[layer];
-      if (type == "full_attention" || type == "attention" || type == "deepseek_sparse_attention" ||
-          type == "indexed_attention") {
-        kinds[layer] = LayerKind::mla;
-      } else if (type != "linear_attention" && type != "mamba" && type != "conv") {
-        throw Error("layer_types holds \"" + type + "\", whose cache cannot be sized");
-      }
-    }
-  } else if (linear && linear->has("full_attn_layers")) {
-    for (const double number : linear->numbers("full_attn_layers")) {
-      if (number < 1) linear->refuse("full_attn_layers", "layer numbers counted from 1");
-      // A checkpoint cut down to its first layers keeps the whole list.
-      if (number <= total) kinds[static_cast<int>(number) - 1] = LayerKind::mla;
-    }
-  } else {
-    const int period = fields.has("layer_group_size") ? fields.integer("layer_group_size", 1) : 1;
-    for (int layer = period - 1; layer < total; layer += period) kinds[layer] = LayerKind::mla;
-  }
-  return kinds;
-}
-
-void require_own_caches(const Fields& fields) {
-  if (!fields.has("kv_source_layers")) return;
-  int layer = 0;
-  for (const double source : fields.numbers("kv_source_layers")) {
-    if (source != layer++)
-      throw Error("layers that share a cache (kv_source_layers) are not supported");
-  }
-}
-
-// Some sparse models let a layer reuse the choice of the one before it, and cache no keys for it.
-std::vector<bool> layers_with_own_indexer(const Fields& fields, int total) {
-  std::vector<bool> own(total);
-  const char* const list = fields.has("indexer_types") ? "indexer_types" : "index_topk_pattern";
-  if (fields.has(list) && fields.at(list).is_array()) {
-    const auto types = per_layer_texts(fields, list, total);
-    for (int layer = 0; layer < total; ++layer) own[layer] = types[layer] != "shared";
-    return own;
-  }
-  const std::string pattern = fields.text_or("index_topk_pattern", "");
-  const int period = std::max(fields.integer_or("index_topk_freq", 0), 1);
-  const int offset =
-      fields.has("index_skip_topk_offset") ? fields.integer("index_skip_topk_offset", 0) : 2;
-  for (int layer = 0; layer < total; ++layer) {
-    own[layer] = layer < std::ssize(pattern) ? pattern[layer] != 'S'
-                                             : std::max(layer - offset + 1, 0) % period == 0;
-  }
-  return own;
-}
-
-void read_layers(const Fields& fields, const std::string& model_type, Model& model) {
-  // Each of LongCat's layers holds two attention blocks.
-  model.total_layers = model_type == "longcat_flash" && fields.has("num_layers")
-                           ? 2 * fields.integer("num_layers", 1)
-                           : fields.integer("num_hidden_layers", 1);
-  model.draft_layers = fields.integer_or("num_nextn_predict_layers", 0);
-  require_own_caches(fields);
-  model.layer_kinds = mla_layers(fields, model.total_layers);
-  model.layers = static_cast<int>(std::ranges::count(model.layer_kinds, LayerKind::mla));
-  if (model.layers == 0) throw Error("none of the config's layers is an MLA layer");
-
-  model.indexer_dim = fields.integer_or("index_head_dim", 0);
-  if (model.indexer_dim == 0) return;
-  model.indexer_top_k = fields.integer_or("index_topk", 0, kLargestContext);
-  const auto own = layers_with_own_indexer(fields, model.total_layers);
-  for (int layer = 0; layer < model.total_layers; ++layer) {
-    if (model.layer_kinds[layer] == LayerKind::mla && own[layer]) {
-      model.layer_kinds[layer] = LayerKind::mla_with_indexer;
-      ++model.indexer_layers;
-    }
-  }
-}
-
-double yarn_magnitude(double factor, double weight) {
-  return factor <= 1 ? 1 : 1 + 0.1 * weight * std::log(factor);
-}
-
-// YaRN keeps the pairs that turn often within the original context, slows those that turn less
-// than once by the whole factor, and blends between them. Returns what divides each frequency.
-std::vector<double> yarn_divisors(const Fields& rope, const Model& model) {
-  const auto pair_that_turns = [&](const char* key, double fallback) {
-    const double given = rope.number_or(key, 0);
-    const double turns = given > 0 ? given : fallback;
-    return model.rope_dim * std::log(model.original_context / (turns * 2 * std::numbers::pi)) /
-           (2 * std::log(model.rope_theta));
-  };
-  double low = pair_that_turns("beta_fast", 32);
-  double high = pair_that_turns("beta_slow", 1);
-  if (rope.flag_or("truncate", true)) {
-    low = std::floor(low);
-    high = std::ceil(high);
-  }
-  low = std::max(low, 0.0);
-  high = std::min(high, model.rope_dim - 1.0);
-  const double width = high == low ? 0.001 : high - low;
-
-  std::vector<double> divisors(model.rope_dim / 2);
-  for (int pair = 0; pair < std::ssize(divisors); ++pair) {
-    const double slowed = std::clamp((pair - low) / width, 0.0, 1.0);
-    divisors[pair] = 1 / (slowed / model.rope_factor + 1 - slowed);
-  }
-  return divisors;
-}
-
-double yarn_rotary_scale(const Fields& rope, double factor) {
-  const double weight = rope.number_or("mscale", 0);
-  const double all_weight = rope.number_or("mscale_all_dim", 0);
-  return weight > 0 && all_weight > 0
-             ? yarn_magnitude(factor, weight) / yarn_magnitude(factor, all_weight)
-             : yarn_magnitude(factor, 1);
-}
-
-std::vector<double> longrope_divisors(const Fields& rope, Model& model) {
-  auto divisors = rope.numbers("short_factor");
-  if (std::ssize(divisors) != model.rope_dim / 2 ||
-      std::ranges::any_of(divisors, [](double divisor) { return divisor <= 0; })) {
-    rope.refuse("short_factor", std::to_string(model.rope_dim / 2) + " positive numbers");
-  }
-  if (model.max_context > model.original_context && rope.numbers("long_factor") != divisors) {
-    model.layer_refusal = "its LongRoPE frequencies change with the request's length";
-  }
-  return divisors;
-}
-
-// Sets the scales, and returns what divides each pair's frequency.
-std::vector<double> read_rope_scaling(const Fields& fields, const Fields& rope, Model& model) {
-  model.original_context = fields.integer_or(
-      "original_max_position_embeddings",
-      rope.integer_or("original_max_position_embeddings", model.max_context, kLargestContext),
-      kLargestContext);
-  model.rope_factor =
-      rope.number_or("factor", static_cast<double>(model.max_context) / model.original_context);
-  if (model.rope_factor <= 0) rope.refuse("factor", "positive");
-  const double magnitude = yarn_magnitude(model.rope_factor, rope.number_or("mscale_all_dim", 0));
-  model.softmax_scale *= magnitude * magnitude;
-
-  if (model.rope_type == "yarn") {
-    model.rotary_scale =
-        rope.number_or("attention_factor", yarn_rotary_scale(rope, model.rope_factor));
-    return yarn_divisors(rope, model);
-  }
-  if (model.rope_type == "longrope") {
-    const double stretch = std::log(std::max(model.rope_factor, 1.0));
-    model.rotary_scale = rope.number_or(
-        "attention_factor", std::sqrt(1 + stretch / std::log(std::max(model.original_context, 2))));
-    return longrope_divisors(rope, model);
-  }
-  if (model.rope_type != "linear") {
-    model.layer_refusal = "its rope type is \"" + model.rope_type +
-                          "\"; default, linear, yarn and longrope are supported";
-  }
-  std::vector<double> divisors(model.rope_dim / 2, model.rope_factor);
-  return divisors;
-}
-
-void read_rotary(const Fields& fields, const std::string& model_type, Model& model) {
-  auto rope = fields.object("rope_scaling");
-  if (!rope || rope->empty()) rope = fields.object("rope_parameters");
-
-  const Fields& theta_holder = rope && rope->has("rope_theta") ? *rope : fields;
-  model.rope_theta = theta_holder.number_or("rope_theta", 10000);
-  if (model.rope_theta <= 1) theta_holder.refuse("rope_theta", "greater than 1");
-  model.rope_type = rope ? rope->text_or("rope_type", rope->text_or("type", "default")) : "default";
-  if (model.rope_type == "deepseek_yarn") model.rope_type = "yarn";  // As engines rewrite it.
-  model.original_context = model.max_context;
-
-  std::vector<double> divisors(model.rope_dim / 2, 1.0);
-  if (rope && model.rope_type != "default") divisors = read_rope_scaling(fields, *rope, model);
-  for (int pair = 0; pair < std::ssize(divisors); ++pair) {
-    const double frequency = std::pow(model.rope_theta, -2.0 * pair / model.rope_dim);
-    model.inverse_frequencies.push_back(static_cast<float>(frequency / divisors[pair]));
-  }
-  if (rope && rope->number_or("llama_4_scaling_beta", 0) > 0) {
-    model.layer_refusal = "it scales queries by their position (llama_4_scaling_beta)";
-  }
-
-  if (model.rope_dim == 0 || fields.flag_or("mla_use_nope", model_type == "kimi_linear")) {
-    model.rotary_style = RotaryStyle::none;
-  } else if (fields.flag_or("rope_interleave", model_type != "minicpm3" && model_type != "hy_v4")) {
-    model.rotary_style = RotaryStyle::interleaved;
-  } else {
-    model.rotary_style = RotaryStyle::half_split;
-  }
-}
-
-void read_projections(const Fields& fields, const std::string& model_type, Model& model) {
+void read_sizes(const Fields& fields, const Family& family, Model& model) {
+  model.heads = fields.integer("num_attention_heads", 1);
   model.hidden_size = fields.integer_or("hidden_size", 0);
   model.q_lora_rank = fields.integer_or("q_lora_rank", 0);
-  model.attention_bias = fields.flag_or("attention_bias", false);
-  // The norms inside attention ignore rms_norm_eps, in all but one family.
-  model.norm_epsilon =
-      model_type == "glm5_next_text" ? fields.number_or("rms_norm_eps", 1e-5) : 1e-6;
+  model.latent_dim = fields.integer("kv_lora_rank", 1);
+  model.rope_dim = fields.integer("qk_rope_head_dim", 0);
+  if (model.rope_dim % 2 != 0) fields.refuse("qk_rope_head_dim", "even");
+  model.nope_dim = fields.integer("qk_nope_head_dim", 1);
+  model.value_dim = family.type == "minicpm3" && !fields.has("v_head_dim")
+                        ? fields.integer("hidden_size", model.heads) / model.heads
+                        : fields.integer("v_head_dim", 1);
+  // A model converted from other attention keeps the scale of its old head size.
+  const double width = fields.number_or("query_pre_attn_scalar", model.nope_dim + model.rope_dim);
+  if (width == 0) fields.refuse("query_pre_attn_scalar", "positive");
+  model.softmax_scale = 1 / std::sqrt(width);
+  if (model.hidden_size == 0) model.layer_refusal = "its config has no hidden_size";
+}
 
-  const bool gated_family =
-      model_type == "hy_v4" || model_type == "axk2" || model_type == "bailing_hybrid";
-  if (model.hidden_size == 0) {
-    model.layer_refusal = "its config has no hidden_size";
-  } else if (fields.flag_or("mla_use_output_gate", gated_family)) {
-    model.layer_refusal = "its attention has an output gate";
-  } else if (model_type == "longcat_flash") {
-    model.layer_refusal = "it rescales the query and the latent after their norms";
+void read_parts(const Fields& fields, const Family& family, Model& model) {
+  // The norms inside attention ignore rms_norm_eps in most families.
+  model.norm_epsilon =
+      family.norms_use_config_epsilon ? fields.number_or("rms_norm_eps", 1e-5) : 1e-6;
+  model.attention_bias = fields.flag_or("attention_bias", false);
+  // Only models that TransMLA converted have this field.
+  model.latent_norms = fields.flag_or("qk_latent_layernorm", true);
+  model.query_bias = model.attention_bias && fields.has("qk_latent_layernorm");
+
+  const double hidden = model.hidden_size;
+  if (fields.flag_or("mla_scale_q_lora", false) && model.q_lora_rank > 0) {
+    model.query_scale = std::sqrt(hidden / model.q_lora_rank);
   }
+  if (fields.flag_or("mla_scale_kv_lora", false)) {
+    model.latent_scale = std::sqrt(hidden / model.latent_dim);
+  }
+  model.learned_query_scaling = fields.flag_or("ssmax_scaling", family.learns_position_scales);
+  model.sinks = family.sinks;
+  model.output_gate = family.gate;
+  if (family.gate == OutputGate::none && fields.flag_or("mla_use_output_gate", false)) {
+    model.output_gate = OutputGate::channel;
+  }
+  if (model.output_gate != OutputGate::none) model.gate_projection = family.gate_projection;
+  if (model.output_gate == OutputGate::query && model.q_lora_rank == 0) {
+    model.layer_refusal = "its gate reads the query's latent, but it has no q_lora_rank";
+  }
+}
+
+// Fields that some engine or publisher reads, and that ask for attention which Layer lacks.
+void refuse_missing_parts(const Fields& fields, Model& model) {
+  struct Part {
+    const char* key;
+    const char* reason;
+  };
+  constexpr std::array kParts{
+      Part{"attn_logit_softcapping", "it soft-caps attention's logits"},
+      Part{"softcap", "it soft-caps attention's logits"},
+      Part{"attention_chunk_size", "it attends within chunks"},
+      Part{"param_sink_number", "it has learned keys and values as sinks"},
+      Part{"clip_qkv", "it clips queries, keys and values"},
+  };
+  for (const auto [key, reason] : kParts) {
+    if (fields.number_or(key, 0) > 0) model.layer_refusal = std::string(reason) + " (" + key + ")";
+  }
+  if (fields.has("sliding_window") && fields.at("sliding_window") > 0 &&
+      !fields.has("layer_types") && fields.flag_or("use_sliding_window", true)) {
+    model.layer_refusal = "it attends within a window (sliding_window)";
+  }
+  if (!fields.flag_or("is_causal", true)) model.layer_refusal = "it is not causal (is_causal)";
+}
+
+void read_weight_blocks(const Fields& section, Model& model) {
+  const auto quantisation = section.object("quantization_config");
+  if (!quantisation || !quantisation->has("weight_block_size")) return;
+  const auto block = quantisation->numbers("weight_block_size");
+  const auto fits = [](double size) { return size >= 1 && size <= Fields::kLargestSize; };
+  if (block.size() != 2 || !fits(block[0]) || !fits(block[1])) {
+    quantisation->refuse("weight_block_size", "two positive sizes");
+  }
+  model.weight_block_rows = static_cast<int>(block[0]);
+  model.weight_block_columns = static_cast<int>(block[1]);
 }
 
 }  // namespace
 
 Model Model::from_json(std::string_view text) {
-  const nlohmann::json document = parse(text);
+  nlohmann::json document = parse(text);
   const Fields top(document, "");
-  const Fields fields = language_section(top);
+  const std::string key = language_key(top);
+  nlohmann::json& section = key.empty() ? document : document[key];
+  const Fields fields(section, key.empty() ? "" : key + ".");
   const std::string model_type = fields.text_or("model_type", top.text_or("model_type", ""));
+  // Kimi Linear and Bailing spell the context their own way.
+  if (!fields.has("max_position_embeddings") && fields.has("model_max_length")) {
+    section["max_position_embeddings"] = fields.integer("model_max_length", 1, kLargestContext);
+  }
+  const Family& family = detail::find_family(model_type);
+  detail::add_defaults(family, section);
   require_mla(fields, model_type);
 
   Model model;
   model.name = top.text_or("model_type", model_type);
-  model.heads = fields.integer("num_attention_heads", 1);
-  model.latent_dim = fields.integer("kv_lora_rank", 1);
-  model.rope_dim = fields.integer("qk_rope_head_dim", 0);
-  if (model.rope_dim % 2 != 0) fields.refuse("qk_rope_head_dim", "even");
-  model.nope_dim = fields.integer("qk_nope_head_dim", 1);
-  model.value_dim = model_type == "minicpm3" && !fields.has("v_head_dim")
-                        ? fields.integer("hidden_size", model.heads) / model.heads
-                        : fields.integer("v_head_dim", 1);
-  model.softmax_scale = 1 / std::sqrt(model.nope_dim + model.rope_dim);
   model.max_context =
       fields.integer_or("max_position_embeddings", Config{}.max_context, kLargestContext);
-  const auto dtype_in = [](const Fields& section, const std::string& fallback) {
-    return section.text_or("dtype", section.text_or("torch_dtype", fallback));
+  const auto dtype_in = [](const Fields& holder, const std::string& fallback) {
+    return holder.text_or("dtype", holder.text_or("torch_dtype", fallback));
   };
   if (dtype_in(fields, dtype_in(top, "")) == "float16") model.dtype = DType::float16;
 
-  read_layers(fields, model_type, model);
-  read_rotary(fields, model_type, model);
-  read_projections(fields, model_type, model);
+  read_sizes(fields, family, model);
+  read_parts(fields, family, model);
+  detail::read_rotary(fields, family, model);
+  detail::read_layers(fields, family, model);
+  read_weight_blocks(fields.has("quantization_config") ? fields : top, model);
+  refuse_missing_parts(fields, model);
   return model;
 }
 

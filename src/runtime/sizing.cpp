@@ -23,9 +23,11 @@ std::int64_t divide_up(std::int64_t value, std::int64_t divisor) {
 
 // Beside a quantised cache the indexer's keys are e4m3 too, with a float32 scale for each 128.
 std::int64_t indexer_row_bytes(const Model& model, const Config& config) {
-  return config.cache_format == CacheFormat::native
-             ? model.indexer_dim * element_bytes(config.dtype)
-             : model.indexer_dim + 4 * divide_up(model.indexer_dim, 128);
+  const std::int64_t key_bytes = config.cache_format == CacheFormat::native
+                                     ? model.indexer_dim * element_bytes(config.dtype)
+                                     : model.indexer_dim + 4 * divide_up(model.indexer_dim, 128);
+  require_range("indexer_pool", model.indexer_pool, 1, kLargestCount);
+  return divide_up(key_bytes, model.indexer_pool);
 }
 
 // The pools of the pipeline stage that caches the most, as yet without pages.
@@ -43,7 +45,11 @@ std::vector<PoolSize> fullest_stage(const Model& model, const Config& config,
     std::vector own(kinds.begin() + divide_up(stage * total, stages),
                     kinds.begin() + divide_up((stage + 1) * total, stages));
     if (options.draft && stage == stages - 1) own.insert(own.end(), model.draft_layers, usual);
-    const auto cached = std::ssize(own) - std::ranges::count(own, LayerKind::other);
+    auto cached = std::ssize(own) - std::ranges::count(own, LayerKind::other);
+    for (auto layer = divide_up(stage * total, stages);
+         options.layers == 0 && layer < divide_up((stage + 1) * total, stages); ++layer) {
+      cached -= model.shares_cache(static_cast<int>(layer)) ? 1 : 0;
+    }
     const auto indexed = std::ranges::count(own, LayerKind::mla_with_indexer);
     if (cached * latent.row_bytes + indexed * indexer.row_bytes >
         latent.layers * latent.row_bytes + indexer.layers * indexer.row_bytes) {

@@ -11,6 +11,8 @@ import latentia as lt
 PLAIN = {
     "model_type": "deepseek_v3",
     "hidden_size": 64,
+    "max_position_embeddings": 163840,
+    "num_nextn_predict_layers": 0,
     "num_hidden_layers": 8,
     "num_attention_heads": 4,
     "kv_lora_rank": 512,
@@ -33,6 +35,7 @@ def read(**changes):
         ("kimi-k2.5", 64, 61, 0.144680, 70272),
         ("kimi-k3", 96, 24, 192**-0.5, 27648),
         ("glm-5", 64, 78, 1 / 16, 89856),
+        ("glm-5.2", 64, 78, 1 / 16, 89856),
         ("glm-4.7-flash", 20, 47, 1 / 16, 54144),
         ("mistral-small-4", 32, 36, 0.194969, 23040),
     ],
@@ -118,8 +121,8 @@ def test_bad_sources_are_refused_with_the_cause(tmp_path):
 
 def test_what_only_a_layer_needs_is_not_refused_here():
     assert read().layer_refusal is None
-    assert "output gate" in read(mla_use_output_gate=True).layer_refusal
-    assert "dynamic" in read(rope_scaling={"type": "dynamic", "factor": 2}).layer_refusal
+    assert read(mla_use_output_gate=True).output_gate == "channel"
+    assert "axial" in read(rope_scaling={"type": "axial", "factor": 2}).layer_refusal
     assert read(mla_use_nope=True).rotary_style == "none"
     assert read(model_type="minicpm3").rotary_style == "half_split"
 
@@ -169,9 +172,8 @@ def test_newer_ways_to_name_the_layers():
     assert read(layer_types=["indexed_attention"] * 8, index_head_dim=128).indexer_layers == 8
     hybrid = read(model_type="bailing_hybrid", layer_group_size=3)
     assert [layer for layer, kind in enumerate(hybrid.layer_kinds) if kind == "mla"] == [2, 5]
-    assert "output gate" in hybrid.layer_refusal
+    assert hybrid.output_gate == "head"
     assert read(kv_source_layers=list(range(8))).layers == 8
-    with pytest.raises(lt.Error, match="share a cache"):
-        read(kv_source_layers=[0, 0, 2, 2, 4, 4, 6, 6])
+    assert read(kv_source_layers=[0, 0, 2, 2, 4, 4, 6, 6]).cache_bytes_per_token() == 4 * 1152
     with pytest.raises(lt.Error, match="windows"):
         read(model_type="dots3_note_text")

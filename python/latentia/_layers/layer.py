@@ -18,6 +18,12 @@ _SHARED_SIZES = ("latent_dim", "rope_dim", "nope_dim", "value_dim", "softmax_sca
 def _refusal(model: Model) -> str | None:
     if model.indexer_layers:
         return f"a sparse indexer picks {model.indexer_top_k} keys for each query"
+    if model.output_gate != "none":
+        return "its attention has an output gate"
+    if model.query_scaling_beta or (model.query_scale, model.latent_scale) != (1, 1):
+        return "it scales its queries or its latent"
+    if model.long_inverse_frequencies or model.rope_type == "dynamic":
+        return "its rotary frequencies change with the request's length"
     return model.layer_refusal
 
 

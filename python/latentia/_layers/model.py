@@ -17,7 +17,7 @@ class _HasDict(Protocol):
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class Model:
-    """What a model's ``config.json`` says about its attention."""
+    """What a model's ``config.json`` says about its attention: the sizes and the layer's parts."""
 
     name: str
     layers: int
@@ -57,7 +57,46 @@ class Model:
     indexer_top_k: int
 
     layer_refusal: str | None
-    """Why these fields do not describe a whole layer. Attention and sizing are right anyway."""
+    """Why these fields do not describe a whole layer. The sizes are right anyway."""
+
+    cache_sources: tuple[int, ...] = dataclasses.field(default=(), repr=False)
+    """For each of ``total_layers``, the layer whose cache it reads. Empty if none is shared."""
+    layers_without_rope: tuple[int, ...] = dataclasses.field(default=(), repr=False)
+    """Layers that cache no rotary key, and so have a ``config(layer=)`` of their own."""
+
+    latent_norms: bool = True
+    """Whether the query's and the keys' latents are RMS-normalised."""
+    query_bias: bool = False
+    """The biases are on the query's last projection and on the latent's, as in converted models."""
+    query_scale: float = 1.0
+    latent_scale: float = 1.0
+    """Multiplies the normalised latent."""
+    query_scaling_beta: float = 0.0
+    """At position p the query is multiplied by 1 + beta ln(1 + p // query_scaling_period)."""
+    query_scaling_period: int = 1
+    learned_query_scaling: bool = False
+    """Each head's query, and the indexer's, is multiplied by a learned a ln(p + 1) + b."""
+    output_gate: str = "none"
+    """One of "none", "head", "channel", and "query" for a gate projected with the query."""
+    gate_projection: str = ""
+    """The name of the gate's module."""
+    sinks: bool = False
+    weight_block_rows: int = 128
+    """FP8 weights have a scale for each block of this many rows and columns."""
+    weight_block_columns: int = 128
+
+    long_inverse_frequencies: tuple[float, ...] = dataclasses.field(default=(), repr=False)
+    """LongRoPE's, for requests past ``original_context``. Empty if they do not change."""
+    learned_rotary: bool = False
+    """Weights outside the layers scale the frequencies."""
+
+    indexer_heads: int = 0
+    indexer_pool: int = 1
+    """Tokens that one of the indexer's keys stands for. ``indexer_top_k`` counts tokens."""
+    indexer_norm_epsilon: float = 1e-6
+    indexer_rotary_style: str = "none"
+    indexer_rotates_last: bool = False
+    """Its last ``rope_dim`` channels are rotated, and not its first."""
 
     @classmethod
     def from_config(cls, source: str | os.PathLike[str] | Mapping[str, Any] | _HasDict) -> "Model":
@@ -83,9 +122,14 @@ class Model:
         """The latent cache of all MLA layers. Every tensor-parallel rank holds all of it."""
         return _core.model_cache_bytes_per_token(self, cache_format)
 
-    def config(self, tensor_parallel: int = 1, **overrides: Any) -> Config:
-        """One rank's attention. Keywords override its fields."""
-        return dataclasses.replace(_core.model_config(self, tensor_parallel), **overrides)
+    def config(
+        self, tensor_parallel: int = 1, *, layer: int | None = None, **overrides: Any
+    ) -> Config:
+        """One rank's attention, or that of one `layer`. Other keywords override its fields."""
+        if layer is None:
+            return dataclasses.replace(_core.model_config(self, tensor_parallel), **overrides)
+        config = _core.model_layer_config(self, layer, tensor_parallel)
+        return dataclasses.replace(config, **overrides)
 
 
 _core.set_model_class(Model)
