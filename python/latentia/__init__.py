@@ -1,5 +1,6 @@
 """Multi-head Latent Attention for LLM inference."""
 
+from latentia import _old_pickles
 from latentia._core import Error, PagePool, PoolFull
 from latentia._layers.layer import Layer
 from latentia._layers.model import Model
@@ -14,6 +15,8 @@ from latentia._runtime.prefix_keys import prefix_keys
 from latentia._runtime.runtime import Runtime
 from latentia._runtime.shapes import Request, SkippedWarmUp
 from latentia._runtime.sizing import Budget, CacheSize, PoolSize, size_cache
+
+_old_pickles.register_moved_modules()
 
 __version__ = "0.1.0"
 

@@ -1,0 +1,1 @@
+"""Programs and files from earlier releases keep working."""
