@@ -1,9 +1,6 @@
-#include <string>
-
 #include "base/message.hpp"
 #include "convert.hpp"
 #include "tools/read.hpp"
-#include "tools/trace.hpp"
 
 namespace latentia::python {
 
@@ -15,14 +12,6 @@ void bind_bench(nb::module_& module) {
     }
     detail::read_on_gpu(view.data, view.shape[0] * element_bytes(view.dtype),
                         current_stream(view.device));
-  });
-
-  module.def("trace_input_lengths", [](const nb::bytes& path, std::int64_t requests) {
-    const detail::Trace trace = detail::read_trace(std::string(path.c_str(), path.size()),
-                                                   detail::Trace{}.block_size, requests);
-    nb::list lengths;
-    for (const detail::TraceRequest& request : trace.requests) lengths.append(request.input_length);
-    return lengths;
   });
 }
 

@@ -27,7 +27,10 @@ nb::list explain_kernels(nb::handle config, nb::handle device, nb::handle reques
 
 void bind_dispatch(nb::module_& module) {
   nb::class_<Dispatch>(module, "Dispatch")
-      .def(nb::init<std::string, std::string, std::string, std::string>());
+      .def("__init__", [](Dispatch* self, const std::string& backend, const std::string& decode,
+                          const std::string& prefill, const nb::bytes& table) {
+        new (self) Dispatch{backend, decode, prefill, std::string(table.c_str(), table.size())};
+      });
   module.def("explain", explain_kernels);
   module.def("chip_name", [](nb::handle device) {
     return detail::builtin_registry().info(device_from(device)).name;

@@ -1,5 +1,7 @@
 #include <nanobind/nanobind.h>
 
+#include <cstring>
+
 #include "convert.hpp"
 #include "latentia/error.hpp"
 
@@ -13,6 +15,20 @@ void bind_bench(nb::module_& module);
 void bind_model(nb::module_& module);
 void bind_step(nb::module_& module);
 
+namespace {
+
+// A message may quote a file's name, which need not be UTF-8.
+void translate_error(const std::exception_ptr& thrown, void* type) {
+  try {
+    std::rethrow_exception(thrown);
+  } catch (const Error& error) {
+    const auto length = static_cast<Py_ssize_t>(std::strlen(error.what()));
+    const auto text = nb::steal(PyUnicode_DecodeUTF8(error.what(), length, "backslashreplace"));
+    if (text.is_valid()) PyErr_SetObject(static_cast<PyObject*>(type), text.ptr());
+  }
+}
+
+}  // namespace
 }  // namespace latentia::python
 
 NB_MODULE(_core, module) {  // NOLINT(performance-unnecessary-value-param)
@@ -20,6 +36,7 @@ NB_MODULE(_core, module) {  // NOLINT(performance-unnecessary-value-param)
   // Other libraries keep objects alive past the interpreter's end, and those are no leaks of ours.
   nb::set_leak_warnings(false);
   const nb::exception<latentia::Error> error(module, "Error", PyExc_ValueError);
+  nb::register_exception_translator(translate_error, error.ptr());
   error.attr("__module__") = "latentia";
   error.attr("__doc__") = "Bad input. The message names the argument and what is valid.";
 

@@ -92,10 +92,18 @@ void bind_step_buffer(nb::module_& module) {
 
 void bind_trace(nb::module_& module) {
   nb::class_<Trace>(module, "Trace")
-      .def_static("read",
-                  [](const nb::bytes& path, int block_size, std::int64_t limit) {
-                    return read_trace(std::string(path.c_str(), path.size()), block_size, limit);
-                  })
+      .def("__init__",
+           [](Trace* self, int block_size) {
+             if (block_size < 1) fail("block_size is ", block_size, "; it must be at least 1");
+             new (self) Trace{.block_size = block_size};
+           })
+      .def("add",
+           [](Trace& trace, std::int64_t line, int input_length, int output_length,
+              std::vector<std::uint64_t> hash_ids) {
+             if (input_length < 1)
+               fail("input_length is ", input_length, "; it must be at least 1");
+             trace.requests.push_back({line, input_length, output_length, std::move(hash_ids)});
+           })
       .def_static("built_in", built_in_trace)
       .def("line", [](const Trace& trace, int request) { return trace.requests.at(request).line; })
       .def("cached_lengths",
@@ -135,8 +143,8 @@ void bind_scheduler(nb::module_& module) {
       .def(
           "__init__",
           [](Scheduler* self, const Trace& trace, const StepLayout& layout, PagePool& pool,
-             int vocabulary, int probes, std::uint64_t seed) {
-            new (self) Scheduler(trace, layout, pool, {vocabulary, probes, seed});
+             int vocabulary, int probes, std::uint64_t seed, int context_limit) {
+            new (self) Scheduler(trace, layout, pool, {vocabulary, probes, seed, context_limit});
           },
           nb::keep_alive<1, 2>(), nb::keep_alive<1, 4>())
       .def("next",

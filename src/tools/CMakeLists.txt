@@ -1,4 +1,4 @@
-latentia_sources(tools scheduler.cpp trace.cpp workload.cpp)
+latentia_sources(tools scheduler.cpp trace.cpp)
 if(LATENTIA_WITH_CUDA)
   latentia_cuda_sources(read_rate read.cu)
 else()

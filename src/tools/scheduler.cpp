@@ -28,13 +28,15 @@ std::vector<PagePool::Key> page_keys(const TraceRequest& request, std::int64_t b
 Scheduler::Scheduler(const Trace& trace, const StepLayout& layout, PagePool& pool,
                      const SchedulerOptions& options)
     : trace_(&trace), layout_(layout), pool_(&pool), vocabulary_(options.vocabulary) {
+  const int limit = options.context_limit.value_or(layout.config.max_context);
   for (int index = 0; index < std::ssize(trace.requests); ++index) {
     const TraceRequest& request = trace.requests[index];
-    if (request.cached_length() > layout.config.max_context) {
-      skipped_.push_back({request.line, "its " + std::to_string(request.cached_length()) +
+    const std::int64_t length = request.cached_length();
+    if (length > limit) {
+      skipped_.push_back({request.line, "its " + std::to_string(length) +
                                             " tokens pass the context limit of " +
-                                            std::to_string(layout.config.max_context)});
-    } else if (pages_for(request) > pool.available()) {
+                                            std::to_string(limit)});
+    } else if (pages_for(request) > pool.available() || length > layout.config.max_context) {
       skipped_.push_back({request.line, "it needs " + std::to_string(pages_for(request)) +
                                             " pages and the pool has " +
                                             std::to_string(pool.available())});

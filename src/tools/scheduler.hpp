@@ -18,6 +18,8 @@ struct SchedulerOptions {
   int vocabulary = 1;
   int probes = 0;  // Requests of which one token is pointed out for checking.
   std::uint64_t seed = 0;
+  // The limit that the user set. The layout's may be lower, if no longer request fits the pool.
+  std::optional<int> context_limit;
 };
 
 // A token of the step whose output is to be checked.

@@ -3,15 +3,12 @@
 #pragma once
 
 #include <cstdint>
-#include <istream>
-#include <string>
 #include <vector>
 
 namespace latentia::detail {
 
 struct TraceRequest {
   std::int64_t line = 0;  // In the file, from 1. It also tells requests apart.
-  double timestamp = 0;
   int input_length = 0;
   int output_length = 0;
   std::vector<std::uint64_t> hash_ids;  // One for each block of the prompt, as far as they go.
@@ -26,11 +23,6 @@ struct Trace {
   std::vector<TraceRequest> requests;  // In order of arrival.
   int block_size = 512;                // Tokens under one hash id.
 };
-
-// Reads the first `limit` requests of JSON Lines or CSV. Throws Error with a bad line's number and
-// the cause.
-Trace read_trace(std::istream& input, int block_size, std::int64_t limit);
-Trace read_trace(const std::string& path, int block_size, std::int64_t limit);
 
 // Conversations that share a system prompt and come back with longer histories.
 Trace built_in_trace(std::int64_t requests);

@@ -2,75 +2,12 @@
 
 #include <random>
 #include <set>
-#include <sstream>
 
 #include "tools/scheduler.hpp"
 #include "tools/trace.hpp"
 
 namespace latentia::detail {
 namespace {
-
-Trace read(const std::string& text, std::int64_t limit = 100) {
-  std::istringstream input(text);
-  return read_trace(input, 512, limit);
-}
-
-std::string refusal(const std::string& text) {
-  try {
-    read(text);
-  } catch (const Error& error) {
-    return error.what();
-  }
-  return "accepted";
-}
-
-TEST(Trace, ReadsTheSameRequestsHoweverTheyWereSaved) {
-  for (const char* text : {
-           "{\"timestamp\": 5, \"input_length\": 9, \"output_length\": 0}\n"
-           "{\"timestamp\": 2.5, \"input_length\": 600, \"output_length\": 3, \"hash_ids\": [7, "
-           "8]}",
-           "timestamp,input_length,output_length,hash_ids\n5,9,0,\n2.5,600,3,\"[7, 8]\"\n",
-           "timestamp,input_length,output_length,hash_ids\r5,9,0,[]\r2.5,600,3,[7, 8]\r",
-           "\xEF\xBB\xBF"
-           "Traffic;;\r\n;;\r\nHash IDs; Input Length ;output_length;timestamp;note\r\n"
-           ";9.0;0;5;\"a;b\"\r\n;;;;\r\n7 8;\"600\";3;2.5;\r\n\r\n",
-           "\ttimestamp\tinput_length\toutput_length\thash_ids\n0\t5\t9\t0\n1\t2.5\t600\t3\t7,8\n",
-       }) {
-    SCOPED_TRACE(text);
-    const auto requests = read(text).requests;
-    ASSERT_EQ(requests.size(), 2);
-    EXPECT_EQ(requests[0].input_length, 600);
-    EXPECT_EQ(requests[0].output_length, 3);
-    EXPECT_EQ(requests[0].hash_ids, (std::vector<std::uint64_t>{7, 8}));
-    EXPECT_EQ(requests[1].input_length, 9);
-    EXPECT_TRUE(requests[1].hash_ids.empty());
-  }
-}
-
-TEST(Trace, ABadLineGetsItsNumberAndTheCause) {
-  const std::string good = "{\"input_length\": 9, \"output_length\": 1}\n\n";
-  const std::string header = "input_length,output_length,hash_ids\n";
-  const std::vector<std::pair<std::string, std::string>> cases{
-      {good + "{\"input_length\": 9", "line 3: not valid JSON"},
-      {good + "[1]", "line 3: each line must be one JSON object"},
-      {good + R"({"input_length": 9})", "line 3: output_length is missing"},
-      {header + "0,1", "line 2: input_length is 0; it must be a whole number from 1"},
-      {header + "#N/A,1", "line 2: input_length is \"#N/A\""},
-      {header + "9,1.5", "line 2: output_length is 1.5"},
-      {header + "6.000,1", "line 2: input_length is \"6.000\"; write it with digits only"},
-      {header + "\"6,758\",1", "line 2: input_length is \"6,758\""},
-      {header + "9,1,1e17", "line 2: hash_ids holds 1e+17"},
-      {header + "600,1,7,8", "line 2: the row has more cells"},
-      {header + "9,1,7 8", "line 2: hash_ids has 2 ids, but 9 tokens make 1 blocks of 512"},
-      {header, "the trace holds no requests"},
-      {"a,b\n1,2\n", "line 1: expected one JSON object a line, or a CSV header"},
-      {std::string("\xFF\xFE{\0", 4), "line 1: this is not UTF-8"},
-  };
-  for (const auto& [text, message] : cases) {
-    EXPECT_EQ(refusal(text).substr(0, message.size()), message);
-  }
-  EXPECT_EQ(read(good + "damaged", 1).requests.size(), 1);
-}
 
 constexpr int kVocabulary = 1 << 30;
 
@@ -148,12 +85,12 @@ class Simulation {
 };
 
 TEST(Scheduler, SharesWholePagesOfEqualLeadingIdsAndSkipsWhatCannotFit) {
-  const Trace trace{{{1, 0, 32, 3, {1, 2}},
-                     {2, 0, 32, 1, {1, 2}},  // All but the page of its last token.
-                     {3, 0, 40, 0, {1, 3, 4}},
-                     {4, 0, 32, 1, {5, 2}},  // An equal id after a different one is no prefix.
-                     {5, 0, 100, 2, {}},
-                     {6, 0, 200, 2, {}}},
+  const Trace trace{{{1, 32, 3, {1, 2}},
+                     {2, 32, 1, {1, 2}},  // All but the page of its last token.
+                     {3, 40, 0, {1, 3, 4}},
+                     {4, 32, 1, {5, 2}},  // An equal id after a different one is no prefix.
+                     {5, 100, 2, {}},
+                     {6, 200, 2, {}}},
                     16};
   Simulation simulation(trace, {.page_size = 8, .max_tokens = 16, .max_context = 128}, 12);
   simulation.run();

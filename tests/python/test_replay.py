@@ -91,6 +91,28 @@ def test_serves_from_an_fp8_cache(replay, device, form, cache_format, row_bytes)
     assert 0.02 < report["check"]["worst_cache_error"] < 0.04  # e4m3 rounds by 0.027 on average.
 
 
+def test_a_request_without_input_is_skipped_and_counted(replay):
+    trace = "Timestamp,Request tokens,Response tokens\n7,31,2\n8,0,0\n9,5,1\n"
+    requests = replay("--json", trace=trace)[1]["requests"]
+    assert requests["served"] == 2
+    assert requests["skipped"] == [{"line": 3, "reason": "it has no input tokens"}]
+
+
+def test_ids_are_shared_however_their_name_is_spelled(replay):
+    rows = ({"input_length": 128, "output_length": 2, "Hash_IDs": [0, i]} for i in range(1, 5))
+    report = replay("--json", trace="\n".join(map(json.dumps, rows)))[1]
+    assert report["requests"]["prefix_hit_rate"] == 0.375
+
+
+@pytest.mark.parametrize("budget", [["--cache-size=1MiB"], ["--budget=256MiB"], []])
+def test_a_request_that_cannot_fit_costs_nothing_at_start_up(replay, budget):
+    trace = "input_length,output_length\n1000000000,1\n5,1\n"
+    status, report, error = replay("--json", f"--max-context={2**30}", *budget, trace=trace)
+    assert (status, report["requests"]["served"], report["setup"]["max_context"]) == (0, 1, 5)
+    assert "skipping line 2: it needs 62500000 pages" in error
+    assert budget or report["pages"]["total"] == 1
+
+
 def test_rates_follow_from_the_work_that_was_done(replay):
     trace = "input_length,output_length\n10,3\n"
     steps = replay("--json", "--form=absorbed", "--dtype=bfloat16", trace=trace)[1]["steps"]["all"]
@@ -143,6 +165,8 @@ def test_the_check_finds_a_wrong_output(replay, monkeypatch, factor):
         ([], "input_length,output_length\n2000,1\n", "no request fits"),
         (["--cache-size=40KiB"], TRACE, "no request fits"),
         (["--budget=1KiB"], TRACE, "the minimum is"),
+        (["--cache-size=100TiB"], TRACE, "--cache-size is 100.00 TiB, but cpu has"),
+        (["--budget=100TiB"], TRACE, "--budget is 100.00 TiB, but cpu has"),
         (["--model=llama"], TRACE, "not a file, a folder or a preset"),
     ],
 )

@@ -46,9 +46,9 @@ def dispatch_settings(
         "prefill_backend": prefill_backend,
     }
     for argument, name in names.items():
-        if not isinstance(name, str):
+        if not isinstance(name, str) or not name.isascii():
             raise _core.Error(f"{argument} is {name!r}; it must be 'auto' or a name")
-    table = "" if tuning_table is None else os.fspath(tuning_table)
+    table = b"" if tuning_table is None else os.fsencode(tuning_table)
     return _core.Dispatch(backend, decode_backend, prefill_backend, table)
 
 

@@ -16,13 +16,23 @@ from latentia._ops.device import resolve_device
 _LARGEST_INT = 2**31 - 1
 
 
-def stdout() -> Console:
+class _PlainConsole(Console):
     """Without markup, so that a user's file name stays text."""
-    return Console(markup=False, highlight=False, emoji=False)
+
+    def __init__(self, stderr: bool) -> None:
+        super().__init__(stderr=stderr, markup=False, highlight=False, emoji=False)
+
+    def on_broken_pipe(self) -> None:
+        """Rich would exit with 1, which means that a check failed."""
+        raise BrokenPipeError
+
+
+def stdout() -> Console:
+    return _PlainConsole(stderr=False)
 
 
 def stderr() -> Console:
-    return Console(stderr=True, markup=False, highlight=False, emoji=False)
+    return _PlainConsole(stderr=True)
 
 
 def print_json(document: Mapping[str, object]) -> None:
@@ -102,8 +112,14 @@ def pick_device(name: str | None) -> torch.device:
 
 def require_writable(path: Path) -> None:
     """Refuses before a long run what would fail after it."""
-    if path.is_dir() or not path.parent.is_dir():
-        raise _core.Error(f"cannot write {path}: it must be a file in a folder that exists")
+    try:
+        if not path.exists():
+            path.touch()
+            path.resolve().unlink()
+        elif not path.is_fifo():  # Closing a pipe would tell its reader that nothing more comes.
+            path.open("ab").close()
+    except OSError as error:
+        raise _core.Error(f"cannot write {path}: {error.strerror}") from None
 
 
 def format_bytes(count: float) -> str:

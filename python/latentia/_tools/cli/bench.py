@@ -9,7 +9,6 @@ from typing import Any
 import torch
 
 import latentia as lt
-from latentia import _core
 from latentia._tools.bench import analysis, cases, flashinfer, plot, report, results
 from latentia._tools.bench.cases import Case
 from latentia._tools.bench.results import Run
@@ -24,6 +23,7 @@ from latentia._tools.cli._common import (
     stderr,
     stdout,
 )
+from latentia._tools.traces import read_trace
 
 _SUITES = (*cases.SUITES, "overheads")
 _SWEEP_BATCHES = (1, 2, 4, 8, 16, 32, 64, 128)
@@ -56,7 +56,11 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     how = parser.add_argument_group("how to run it").add_argument
     how("--backend", default="auto", metavar="NAME", help="force a back end or a kernel")
     how("--all-kernels", action="store_true", help="also time every other eligible kernel")
-    how("--peers", action="store_true", help="also check and time FlashInfer's decode")
+    how(
+        "--peers",
+        action="store_true",
+        help="also check and time FlashInfer's decode",
+    )
     how("--no-baselines", action="store_true", help="leave out cuDNN and plain PyTorch")
     how("--threads", type=positive_int, metavar="N", help="CPU threads (default: PyTorch's)")
     how("--repeats", type=positive_int, default=DEFAULT_REPEATS, metavar="N", help="default: 15")
@@ -114,7 +118,7 @@ def _measure(arguments: argparse.Namespace, earlier: Run | None) -> Run:
     if arguments.threads:
         torch.set_num_threads(arguments.threads)
     needed = max((case.batch for case in selected if case.lengths == "trace"), default=1)
-    trace = _core.trace_input_lengths(bytes(arguments.trace), needed) if arguments.trace else []
+    requests = read_trace(arguments.trace, needed).requests if arguments.trace else []
     runner = Runner(
         device,
         Options(
@@ -123,7 +127,7 @@ def _measure(arguments: argparse.Namespace, earlier: Run | None) -> Run:
             all_kernels=arguments.all_kernels,
             baselines=not arguments.no_baselines,
             peers=arguments.peers,
-            trace=trace,
+            trace=[request.input_length for request in requests],
         ),
     )
     if earlier is not None:

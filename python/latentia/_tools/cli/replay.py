@@ -2,8 +2,6 @@
 outputs against float64, and reports the time that attention took."""
 
 import argparse
-import dataclasses
-import os
 import warnings
 from typing import Any
 
@@ -16,7 +14,8 @@ from latentia import _core
 from latentia._core import Error
 from latentia._layers.model import Model
 from latentia._ops.config import Config
-from latentia._runtime.sizing import Budget
+from latentia._runtime.sizing import Budget, free_memory
+from latentia._tools import traces
 from latentia._tools.cli import CHECK_FAILED, _budget, _common
 from latentia._tools.cli._common import format_bytes, positive_int
 from latentia._tools.replay.engine import Replay, default_budget
@@ -44,7 +43,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         "trace",
         nargs="?",
         metavar="TRACE",
-        help="JSON Lines or CSV with timestamp, input_length, output_length and hash_ids "
+        help="JSON Lines or CSV, as Mooncake, Azure and BurstGPT publish them "
         "(default: a small built-in workload)",
     )
     _common.add_model_arguments(parser)
@@ -80,11 +79,12 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(arguments: argparse.Namespace) -> int:
     model = Model.from_config(arguments.model)
-    trace = _read_trace(arguments)
+    trace, empty_lines = _read_trace(arguments)
     device = _common.pick_device(arguments.device)
     config = _config(arguments, model, trace, device)
     given = _budget.budget_fields(arguments)
     budget = Budget(**given) if given else default_budget(trace, config, device)
+    _require_room(budget, device)
 
     columns = "{task.description}", BarColumn(), MofNCompleteColumn(), TimeElapsedColumn()
     with Progress(*columns, console=_common.stderr(), refresh_per_second=4) as progress:
@@ -101,9 +101,16 @@ def run(arguments: argparse.Namespace) -> int:
             backend=arguments.backend,
         )
         requests = len(trace.cached_lengths()) - len(replay.skipped)
-        _report_skipped(replay.skipped, requests)
+        if requests == 0:
+            raise Error(
+                f"no request fits; of line {replay.skipped[0].line}, {replay.skipped[0].reason}"
+            )
+        skipped = [(one.line, one.reason) for one in replay.skipped]
+        skipped = sorted(skipped + [(line, "it has no input tokens") for line in empty_lines])
+        _report_skipped(skipped)
         progress.update(task, description="Requests", total=requests)
         report = replay.run(lambda finished: progress.update(task, completed=finished))
+    report["requests"]["skipped"] = [{"line": line, "reason": reason} for line, reason in skipped]
 
     if arguments.json:
         _common.print_json(report)
@@ -112,11 +119,26 @@ def run(arguments: argparse.Namespace) -> int:
     return 0 if report["check"]["passed"] and not report["pages"]["leaked"] else CHECK_FAILED
 
 
-def _read_trace(arguments: argparse.Namespace) -> _core.Trace:
+def _read_trace(arguments: argparse.Namespace) -> tuple[_core.Trace, list[int]]:
+    """The requests, and the lines of those that have no input tokens."""
     if arguments.trace is None:
-        return _core.Trace.built_in(arguments.requests or _BUILT_IN_REQUESTS)
-    limit = arguments.requests or 2**31 - 1
-    return _core.Trace.read(os.fsencode(arguments.trace), arguments.block_size, limit)
+        return _core.Trace.built_in(arguments.requests or _BUILT_IN_REQUESTS), []
+    file = traces.read_trace(arguments.trace, arguments.requests)
+    traces.check_block_size(file, arguments.block_size)
+    trace = _core.Trace(arguments.block_size)
+    for request in file.requests:
+        trace.add(request.line, request.input_length, request.output_length, request.hash_ids)
+    return trace, file.empty_lines
+
+
+def _require_room(budget: Budget, device: torch.device) -> None:
+    """Linux may grant more memory than it has, and then kill the process that fills it."""
+    free = free_memory(device)
+    for option, size in (("--cache-size", budget.cache_bytes), ("--budget", budget.total_bytes)):
+        if size is not None and size > free:
+            raise Error(
+                f"{option} is {format_bytes(size)}, but {device} has {format_bytes(free)} free"
+            )
 
 
 def _config(
@@ -135,15 +157,12 @@ def _config(
             f"no request fits: the shortest has {min(lengths)} tokens, and the context limit is "
             f"{config.max_context}"
         )
-    # Start-up runs the longest context, so it should be no longer than the trace needs.
-    return dataclasses.replace(config, max_context=min(max(lengths), config.max_context))
+    return config
 
 
-def _report_skipped(skipped: list[_core.SkippedRequest], served: int) -> None:
-    if served == 0:
-        raise Error(f"no request fits; of line {skipped[0].line}, {skipped[0].reason}")
-    for request in skipped[:_MOST_LINES_SHOWN]:
-        warnings.warn(f"skipping line {request.line}: {request.reason}", stacklevel=1)
+def _report_skipped(skipped: list[tuple[int, str]]) -> None:
+    for line, reason in skipped[:_MOST_LINES_SHOWN]:
+        warnings.warn(f"skipping line {line}: {reason}", stacklevel=1)
     if (more := len(skipped) - _MOST_LINES_SHOWN) > 0:
         warnings.warn(f"skipping {more} more requests, which --json lists", stacklevel=1)
 

@@ -14,7 +14,7 @@ from latentia._layers.model import Model
 from latentia._ops.config import Config
 from latentia._runtime.executor import StepInputs
 from latentia._runtime.runtime import Runtime
-from latentia._runtime.sizing import Budget, free_memory
+from latentia._runtime.sizing import Budget, divide_budget, free_memory
 from latentia._tools.replay.check import FP8_SCALE, Sample, judge, take_sample, tolerance_for
 from latentia._tools.replay.measures import StepWork, step_work, summarise
 from latentia._tools.replay.reference import ReferenceLayer
@@ -29,10 +29,23 @@ _VOCABULARY = 4096
 
 def default_budget(trace: _core.Trace, config: Config, device: torch.device) -> Budget:
     """Room for every request of the trace, up to half of the free memory."""
+    most, page_bytes = free_memory(device) // 2, config.page_size * config.cache_row_bytes
     lengths = [length for length in trace.cached_lengths() if length <= config.max_context]
-    pages = max(sum(-(-length // config.page_size) for length in lengths), 1)
-    wanted = pages * config.page_size * config.cache_row_bytes
-    return Budget(cache_bytes=min(wanted, free_memory(device) // 2))
+    sizes = [-(-length // config.page_size) * page_bytes for length in lengths]
+    wanted = sum(size for size in sizes if size <= most)
+    return Budget(cache_bytes=min(max(wanted, page_bytes), most))
+
+
+def _needed_context(
+    trace: _core.Trace, model: Model, config: Config, device: torch.device, budget: Budget
+) -> int:
+    """The longest request that may fit. Start-up runs that context, so it should be no longer."""
+    try:
+        pool_tokens = divide_budget(model, config, device, budget, 0, 0).tokens
+    except Error:
+        return 1  # Start-up will refuse this budget too, and knows the true minimum.
+    limit = min(config.max_context, pool_tokens)
+    return max((length for length in trace.cached_lengths() if length <= limit), default=1)
 
 
 def _dense(model: Model) -> Model:
@@ -68,6 +81,9 @@ class Replay:
         started = time.perf_counter()
         if model.hidden_size == 0:
             raise Error(f"{model.name}'s config has no hidden_size, which a layer needs")
+        budget, context_limit = dataclasses.replace(budget, layers=1), config.max_context
+        needed = _needed_context(trace, _dense(model), config, device, budget)
+        config = dataclasses.replace(config, max_context=needed)
         self._trace, self._model, self._config, self._device = trace, model, config, device
         self._form = form
         self._kernels: set[str | None] = set()
@@ -89,10 +105,16 @@ class Replay:
             gc.collect()
             self._outside_bytes = self.runtime._held_bytes() - workspace
             self._outside_tensors = torch.cuda.memory_allocated(device) - workspace
-        self.runtime.start(forward, dataclasses.replace(budget, layers=1), timed=True)
+        self.runtime.start(forward, budget, timed=True)
         self._executor = self.runtime._state.executor
         self._scheduler = _core.Scheduler(
-            trace, self._executor.layout, self.runtime.pool, _VOCABULARY, samples, seed
+            trace,
+            self._executor.layout,
+            self.runtime.pool,
+            _VOCABULARY,
+            samples,
+            seed,
+            context_limit,
         )
         self.skipped = self._scheduler.skipped
         self._start_up_seconds = time.perf_counter() - started
@@ -179,7 +201,6 @@ class Replay:
         return {
             "requests": {
                 "served": totals.requests,
-                "skipped": [{"line": one.line, "reason": one.reason} for one in self.skipped],
                 "prompt_tokens": totals.prompt_tokens,
                 "output_tokens": totals.output_tokens,
                 "prefix_hit_tokens": totals.shared_tokens,
