@@ -9,14 +9,20 @@ CHIPS ?= $(sort $(shell nvidia-smi --query-gpu=compute_cap --format=csv,noheader
                         | grep -Ex '([89]|[0-9]{2})\.[0-9]' | tr -d .))
 # ON fails the build if this nvcc makes a slow Hopper kernel.
 CHECK_PTXAS ?= OFF
+CONSTRAINTS ?= constraints.txt
+# The oldest releases that cmake/cuda.cmake and pyproject.toml accept.
+OLDEST_CUDA ?= 12.3
+OLDEST_TORCH ?= 2.8.0
 
 export PATH := $(abspath $(VENV))/bin:$(PATH)
-pip_install := $(VENV)/bin/python -m pip install --no-compile --constraint constraints.txt
+pip_install := $(VENV)/bin/python -m pip install --no-compile --constraint $(CONSTRAINTS)
 site_packages = $(shell $(VENV)/bin/python -c 'import site; print(site.getsitepackages()[0])')
 build_dir = build/make-$(or $(subst $() ,-,$(strip $(CHIPS))),cpu)
+oldest_toolkit = $(abspath build/cuda-$(OLDEST_CUDA))
 cpp_sources = $(shell find include src python/bindings tests examples -name '*.[ch]pp' -o -name '*.cu' -o -name '*.cuh')
 
-.PHONY: run test test-vllm install tools lint lint-cpp lint-python sanitize dist test-packaging clean
+.PHONY: run test test-vllm install tools lint lint-cpp lint-python sanitize dist clean
+.PHONY: memcheck test-oldest-nvcc test-oldest-torch test-packaging
 
 # Serves the built-in workload. ARGS go to `latentia replay`.
 run: install
@@ -31,6 +37,28 @@ test: install $(VENV)/.group-test
 # The vLLM plug-in, in real engines. vLLM takes several gigabytes.
 test-vllm: install $(VENV)/.group-test-vllm
 	PYTHONPATH=tests/python:tests/vllm $(VENV)/bin/python -m pytest tests/vllm $(ARGS)
+
+# The small GPU tests under compute-sanitizer. PyTorch's allocator is turned off because it would
+# hide an access that strays from one tensor into another.
+memcheck: install $(VENV)/.group-test
+	@test -n "$(CHIPS)" || { echo "make memcheck needs a GPU" >&2; exit 1; }
+	PYTORCH_NO_CUDA_MEMORY_CACHING=1 compute-sanitizer --tool memcheck --error-exitcode 1 \
+	  $(VENV)/bin/python -m pytest -m "memcheck and gpu" $(ARGS)
+
+# Compiles the library and links the example with the oldest nvcc, which micromamba installs.
+test-oldest-nvcc: tools $(oldest_toolkit)/bin/nvcc
+	$(VENV)/bin/cmake --preset release -B build/nvcc-$(OLDEST_CUDA) -DCMAKE_PREFIX_PATH=$(site_packages) \
+	  -DCMAKE_CUDA_COMPILER=$(oldest_toolkit)/bin/nvcc \
+	  -DCUDAToolkit_ROOT=$(oldest_toolkit)/targets/$$(uname -m | sed s/aarch64/sbsa/)-linux \
+	  -DLATENTIA_CUDA=ON '-DLATENTIA_CUDA_ARCHITECTURES=80;90' -DLATENTIA_TESTS=ON
+	$(VENV)/bin/cmake --build build/nvcc-$(OLDEST_CUDA) --target decode_step
+	$(VENV)/bin/ctest --test-dir build/nvcc-$(OLDEST_CUDA) --tests-regex '^example$$' --output-on-failure
+
+# pytest under the oldest PyTorch, in an environment of its own. ARGS go to pytest.
+test-oldest-torch: build/torch-$(OLDEST_TORCH).txt
+	$(MAKE) VENV=build/torch-$(OLDEST_TORCH) CONSTRAINTS=$< build_dir=$(build_dir)-torch-$(OLDEST_TORCH) \
+	  install build/torch-$(OLDEST_TORCH)/.group-test
+	build/torch-$(OLDEST_TORCH)/bin/python -m pytest $(ARGS)
 
 # Builds the package, incrementally, and installs it in the virtual environment.
 install: tools
@@ -83,6 +111,14 @@ $(VENV)/.created:
 	$(pip_install) --quiet 'pip>=25.1'
 	touch $@
 
-$(VENV)/.group-%: $(VENV)/.created pyproject.toml constraints.txt
+$(VENV)/.group-%: $(VENV)/.created pyproject.toml $(CONSTRAINTS)
 	$(pip_install) --quiet --group $*
 	touch $@
+
+build/torch-%.txt: constraints.txt
+	mkdir -p build
+	sed 's/^torch==.*/torch==$*/' $< >$@
+
+$(oldest_toolkit)/bin/nvcc:
+	micromamba create --yes --quiet --prefix $(oldest_toolkit) --channel conda-forge \
+	  cuda-version=$(OLDEST_CUDA) cuda-nvcc-impl cuda-cudart-static
