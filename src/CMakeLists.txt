@@ -1,4 +1,5 @@
-set(folders base backends/interface backends/reference backends/cpu dispatch api model runtime tools)
+set(folders base formats backends/interface backends/reference backends/cpu dispatch api model
+            runtime tools)
 if(LATENTIA_WITH_CUDA)
   list(APPEND folders backends/cuda backends/portable)
 endif()

@@ -138,7 +138,7 @@ class Attention {
 
   /// The kernel for the current plan; before any, for one request of one token.
   [[nodiscard]] std::string_view decode_kernel() const;
-  /// The decode kernel that serves `sparse`.
+  /// Empty if none serves this config.
   [[nodiscard]] std::string_view sparse_kernel() const;
   /// Empty if none serves this config.
   [[nodiscard]] std::string_view prefill_kernel() const;

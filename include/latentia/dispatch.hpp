@@ -11,11 +11,11 @@
 
 namespace latentia {
 
-enum class Operation : std::uint8_t { decode, prefill };
+enum class Operation : std::uint8_t { decode, prefill, sparse };
 
 /// How kernels are chosen. Each name is "auto", a back end or a kernel; the most specific wins.
 /// Where all are "auto", LATENTIA_DECODE_BACKEND, LATENTIA_PREFILL_BACKEND and LATENTIA_BACKEND
-/// are read. Forcing something that cannot run is an error.
+/// are read. Decode's setting covers sparse attention too. Forcing what cannot run is an error.
 struct Dispatch {
   std::string backend = "auto";
   std::string decode_backend = "auto";
@@ -44,6 +44,12 @@ struct KernelReport {
   Verdict verdict = Verdict::unsupported;
   std::string reason;
   std::optional<double> slowdown;  ///< The most it was measured to take over the chosen kernel.
+
+  /// What the kernel declares, whatever the config.
+  std::vector<CacheFormat> formats;
+  std::vector<std::string> features;  ///< The config fields and arguments that it takes.
+  int tile_rows = 0;                  ///< The rows that share one pass over the keys, or zero.
+  double error_bound = 0;             ///< On a request's relative error.
 };
 
 /// One kernel's result in the self-check.
@@ -54,9 +60,12 @@ struct KernelCheck {
   std::string failure;  ///< Empty if it passed.
 };
 
-/// Every kernel of this build, and what dispatch makes of it. Nothing is built or run.
+/// This build's kernels for some operations, and what dispatch makes of it. Nothing is built or
+/// run.
 std::vector<KernelReport> explain(const Config& config, Device device, const BatchShape& shape = {},
-                                  const Dispatch& dispatch = {});
+                                  const Dispatch& dispatch = {},
+                                  const std::vector<Operation>& operations = {Operation::decode,
+                                                                              Operation::prefill});
 
 std::string_view name_of(Operation operation);
 std::string_view name_of(Verdict verdict);

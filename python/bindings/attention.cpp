@@ -187,7 +187,7 @@ void bind_attention(nb::module_& module) {
     return workspace_bytes(config_from(config), device_from(device));
   });
   module.def("require_pages", [](nb::handle pages, nb::handle config) {
-    detail::require_pages(integer_from(pages, "pages"), config_from(config));
+    detail::require_pages(integer_from(pages, "pages"), config_from(config).page_size);
   });
   module.def(
       "require_tensor", [](nb::handle tensor, const char* name) { view_of(tensor, name); },

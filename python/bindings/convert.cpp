@@ -6,6 +6,7 @@
 #include <type_traits>
 
 #include "base/message.hpp"
+#include "formats/format.hpp"
 
 namespace latentia::python {
 namespace {
@@ -134,8 +135,7 @@ DType dtype_from(nb::handle dtype) {
 }
 
 CacheFormat cache_format_from(nb::handle name) {
-  return choice_from(name, "cache_format",
-                     {CacheFormat::native, CacheFormat::fp8, CacheFormat::fp8_block});
+  return detail::cache_format_named("cache_format", nb::str(name).c_str());
 }
 
 RotaryStyle rotary_style_from(nb::handle name) {

@@ -3,8 +3,10 @@
 #include <nanobind/stl/optional.h>
 #include <nanobind/stl/string.h>
 #include <nanobind/stl/string_view.h>
+#include <nanobind/stl/vector.h>
 
 #include "convert.hpp"
+#include "dispatch/dispatcher.hpp"
 #include "dispatch/registry.hpp"
 #include "dispatch/tuning_table.hpp"
 
@@ -14,11 +16,16 @@ namespace {
 nb::list explain_kernels(nb::handle config, nb::handle device, nb::handle requests,
                          nb::handle max_q_len, const Dispatch& dispatch) {
   const BatchShape shape{integer_from(requests, "requests"), integer_from(max_q_len, "max_q_len")};
+  const auto& operations = detail::kAttentionOperations;
   nb::list rows;
-  for (const KernelReport& kernel :
-       explain(config_from(config), device_from(device), shape, dispatch)) {
+  for (const KernelReport& kernel : explain(config_from(config), device_from(device), shape,
+                                            dispatch, {operations.begin(), operations.end()})) {
+    std::vector<std::string_view> formats;
+    for (const CacheFormat format : kernel.formats) formats.push_back(name_of(format));
     rows.append(nb::make_tuple(kernel.name, kernel.backend, name_of(kernel.operation),
-                               name_of(kernel.verdict), kernel.reason, kernel.slowdown));
+                               name_of(kernel.verdict), kernel.reason, kernel.slowdown,
+                               nb::tuple(nb::cast(formats)), nb::tuple(nb::cast(kernel.features)),
+                               kernel.tile_rows, kernel.error_bound));
   }
   return rows;
 }

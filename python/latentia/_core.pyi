@@ -38,7 +38,9 @@ class Dispatch:
 
 def explain(
     config: Config, device: torch.device, requests: int, max_q_len: int, dispatch: Dispatch, /
-) -> list[tuple[str, str, str, str, str, float | None]]: ...
+) -> list[
+    tuple[str, str, str, str, str, float | None, tuple[str, ...], tuple[str, ...], int, float]
+]: ...
 
 class Attention:
     def __init__(

@@ -1,1 +1,2 @@
-latentia_sources(api arguments.cpp attention.cpp config.cpp merge.cpp self_check.cpp workspace.cpp)
+latentia_sources(api arguments.cpp attention.cpp config.cpp explain.cpp merge.cpp self_check.cpp
+ workspace.cpp)

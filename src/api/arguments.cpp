@@ -89,11 +89,6 @@ void require_no_overlap(const char* name, const TensorView& view) {
 
 }  // namespace
 
-CacheRow cache_row(const Config& config) {
-  if (config.cache_format != CacheFormat::native) return {DType::uint8, cache_row_bytes(config)};
-  return {config.dtype, config.latent_dim + config.rope_dim};
-}
-
 TensorView Arguments::strided(const char* name, const TensorView& view, DType dtype,
                               const Shape& shape) const {
   if (view.rank < 0 || view.rank > TensorView::kMaxRank) {
@@ -166,38 +161,42 @@ TensorView Arguments::bytes(const char* name, const TensorView& view, std::int64
   return sane;
 }
 
-TensorView Arguments::cache(const TensorView& view, const Config& config, bool written) const {
-  const CacheRow row = cache_row(config);
-  const bool native = config.cache_format == CacheFormat::native;
-  if (native && view.dtype == DType::uint8) {
-    fail("cache has one-byte elements, but cache_format is 'native'; it must be ",
-         name_of(row.dtype));
+Cache Arguments::cache(const TensorView& view, const Format& format, const CacheLayout& layout,
+                       int page_size, bool written) const {
+  const DType dtype = layout.tensor_dtype();
+  const bool holds_bytes = dtype == DType::uint8;
+  if (!holds_bytes && view.dtype == DType::uint8) {
+    fail("cache has one-byte elements, but cache_format is '", format.name, "'; it must be ",
+         name_of(dtype));
   }
-  if (!native && view.dtype != DType::uint8) {
-    fail("cache has dtype ", name_of(view.dtype), ", but cache_format is '",
-         name_of(config.cache_format), "'; it must be uint8 or float8_e4m3fn");
+  if (holds_bytes && view.dtype != DType::uint8) {
+    fail("cache has dtype ", name_of(view.dtype), ", but cache_format is '", format.name,
+         "'; it must be uint8 or float8_e4m3fn");
   }
-  const char* spelling =
-      native ? "[pages, page_size, latent_dim + rope_dim]" : "[pages, page_size, cache_row_bytes]";
+  const char* spelling = holds_bytes ? "[pages, page_size, cache_row_bytes]"
+                                     : "[pages, page_size, latent_dim + rope_dim]";
   const TensorView sane =
-      plain("cache", view, row.dtype, {spelling, {kAnySize, config.page_size, row.size}});
+      plain("cache", view, dtype, {spelling, {kAnySize, page_size, layout.tensor_width()}});
   if (device_.type == DeviceType::cuda) {
-    // With two scales, a dense fp8_block row is an odd multiple of 8 bytes.
-    const bool odd = config.cache_format == CacheFormat::fp8_block && row.size % kGpuAlignment != 0;
+    // With two block scales in it, a dense row is an odd multiple of 8 bytes.
+    const bool odd = layout.blocks != 0 && layout.token_bytes() % kGpuAlignment != 0;
     require_aligned_rows("cache", sane, odd ? kGpuAlignment / 2 : kGpuAlignment);
   }
   if (written) require_no_overlap("cache", sane);
-  require_at_most("cache", sane.shape[0], "pages", "the limit", kMaxInt32 / config.page_size);
-  return sane;
+  require_at_most("cache", sane.shape[0], "pages", "the limit", kMaxInt32 / page_size);
+  return {sane, layout};
 }
 
-const float* Arguments::scale(const std::optional<TensorView>& view, CacheFormat format) const {
-  if (format != CacheFormat::fp8) {
+const float* Arguments::scale(const std::optional<TensorView>& view, const Format& format) const {
+  if (format.scaling != Scaling::per_cache) {
     if (view)
-      fail("scale was given, but cache_format is '", name_of(format), "'; only 'fp8' takes one");
+      fail("scale was given, but cache_format is '", format.name, "'; only 'fp8' takes one");
     return nullptr;
   }
-  if (!view) fail("scale is missing; cache_format 'fp8' needs a float32 tensor of one element");
+  if (!view) {
+    fail("scale is missing; cache_format '", format.name,
+         "' needs a float32 tensor of one element");
+  }
   TensorView one = *view;
   if (one.rank >= 0 && one.rank <= TensorView::kMaxRank &&
       std::ranges::count(shape_of(one), 1) == one.rank) {
@@ -219,8 +218,8 @@ void require_at_most(const char* name, std::int64_t count, const char* what, con
   if (count > limit) fail(name, " has ", count, " ", what, "; ", limit_name, " is ", limit);
 }
 
-void require_pages(std::int64_t pages, const Config& config) {
-  const std::int64_t most = kMaxInt32 / config.page_size;
+void require_pages(std::int64_t pages, int page_size) {
+  const std::int64_t most = kMaxInt32 / page_size;
   if (pages < 0 || pages > most) fail("pages is ", pages, "; it must be from 0 to ", most);
 }
 

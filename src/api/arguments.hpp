@@ -5,6 +5,7 @@
 #include <initializer_list>
 #include <limits>
 
+#include "backends/interface/cache.hpp"
 #include "latentia/attention.hpp"
 
 namespace latentia::detail {
@@ -17,14 +18,6 @@ struct Shape {
   const char* spelling;
   std::initializer_list<std::int64_t> sizes;
 };
-
-// A cache's last axis.
-struct CacheRow {
-  DType dtype;
-  std::int64_t size;
-};
-
-CacheRow cache_row(const Config& config);
 
 // Each check returns the view that kernels get. A caller's stride for an axis of one element, or
 // for a tensor of none, may be anything, so it is replaced by one that is aligned.
@@ -45,10 +38,12 @@ class Arguments {
   // At least `needed` dense uint8.
   TensorView bytes(const char* name, const TensorView& view, std::int64_t needed) const;
 
-  // [pages, page_size, row] in the config's format.
-  [[nodiscard]] TensorView cache(const TensorView& view, const Config& config, bool written) const;
-  // The address of `format`'s scale; null if it has none.
-  [[nodiscard]] const float* scale(const std::optional<TensorView>& view, CacheFormat format) const;
+  // [pages, page_size, row] in this format and layout.
+  [[nodiscard]] Cache cache(const TensorView& view, const Format& format, const CacheLayout& layout,
+                            int page_size, bool written) const;
+  // The address of the cache's scale; null if the format has none.
+  [[nodiscard]] const float* scale(const std::optional<TensorView>& view,
+                                   const Format& format) const;
 
   // `out` and `lse` of a call that writes `shape`.
   [[nodiscard]] Output result(const Output& given, const Shape& shape) const;
@@ -65,7 +60,7 @@ class Arguments {
 void require_at_most(const char* name, std::int64_t count, const char* what, const char* limit_name,
                      std::int64_t limit);
 
-void require_pages(std::int64_t pages, const Config& config);
+void require_pages(std::int64_t pages, int page_size);
 
 // Kernels write results while others still read, so these may not start at the same address.
 void require_distinct(const char* output_name, const TensorView& output, const char* input_name,

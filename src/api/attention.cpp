@@ -1,6 +1,7 @@
 #include "latentia/attention.hpp"
 
 #include <algorithm>
+#include <map>
 
 #include "api/arguments.hpp"
 #include "api/self_check.hpp"
@@ -42,6 +43,11 @@ std::string describe(const Fault& fault, const Config& config) {
   return "the workspace was overwritten; it must belong to one Attention alone";
 }
 
+const Config& validated(const Config& config) {
+  validate(config);
+  return config;
+}
+
 }  // namespace
 
 class Attention::State {
@@ -49,12 +55,13 @@ class Attention::State {
   State(const Registry& registry, const Config& config, Device device, const Dispatch& dispatch,
         const std::optional<TensorView>& workspace)
       : registry(registry),
-        dispatcher(registry, config, device, dispatch),
+        dispatcher(registry, validated(config), registry.info(device), dispatch),
         config(config),
         device(dispatcher.device().device),
         ops(dispatcher.ops()),
         arguments(this->device, config.dtype),
-        layout(registry, config, dispatcher.device()) {
+        cache_layout(layout_of(config)),
+        layout(registry.kernels, config, dispatcher.device()) {
     dispatcher.require_runnable();
     const CurrentDevice current(ops, this->device);
     if (workspace) {
@@ -73,32 +80,48 @@ class Attention::State {
   void build_kernels() {
     batch.reset();
     shape = {};
-    decode_kernels.clear();
-    prefill_kernel.reset();
+    kernels.clear();
     dispatcher.require_runnable();
     ops.zero(memory, layout.bytes());
-    const Regions regions = layout.divide(memory);
-    fault = regions.fault;
-    decode_kernels.resize(registry.decode.size());
-    for (const std::size_t index : dispatcher.reachable(Operation::decode)) {
-      decode_kernels[index] = registry.decode[index].create(
-          {config, dispatcher.device(), regions.decode, fault, regions.sparse});
-    }
-    decode_index = *dispatcher.choose(Operation::decode, shape);
-    sparse_index = *dispatcher.choose_sparse();
-    prefill_index = dispatcher.choose(Operation::prefill, shape);
-    if (prefill_index) {
-      prefill_kernel = registry.prefill[*prefill_index].create(
-          {config, dispatcher.device(), regions.prefill, fault});
+    fault = WorkspaceLayout::fault(memory);
+    kernels.resize(registry.kernels.size());
+    for (const Operation operation : kAttentionOperations) {
+      for (const std::size_t index : dispatcher.reachable(operation)) {
+        kernels[index] = registry.kernels[index].create(
+            {config, dispatcher.device(), layout.scratch(memory, operation), fault});
+      }
+      chosen[operation] = dispatcher.choose(operation);
     }
   }
 
-  [[nodiscard]] TensorView cache(const TensorView& view, bool written) const {
-    return arguments.cache(view, config, written);
+  // The chosen kernel of an operation, if it takes the features that a call asks for.
+  template <class Interface>
+  [[nodiscard]] Interface& kernel(Operation operation, FeatureSet features = {}) const {
+    if (kernels.empty()) dispatcher.require_runnable();
+    const std::optional<std::size_t> index = chosen.at(operation);
+    if (!index) dispatcher.refuse(operation);
+    const KernelTraits& traits = registry.kernels[*index].traits;
+    if (const Refusal reason = undeclared(traits, config.cache_format, features)) {
+      fail(traits.name, " cannot run this call: ", *reason);
+    }
+    return static_cast<Interface&>(*kernels[*index]);
   }
 
-  [[nodiscard]] const float* scale(const CacheView& pool) const {
-    return arguments.scale(pool.scale, config.cache_format);
+  [[nodiscard]] std::string_view kernel_name(Operation operation) const {
+    const std::optional<std::size_t> index = chosen.at(operation);
+    return index ? registry.kernels[*index].traits.name : "";
+  }
+
+  // For a call that moves bytes, and so needs no scale.
+  [[nodiscard]] Cache unscaled_cache(const TensorView& view, bool written) const {
+    return arguments.cache(view, format_of(config.cache_format), cache_layout, config.page_size,
+                           written);
+  }
+
+  [[nodiscard]] Cache cache(const CacheView& pool, bool written) const {
+    Cache checked = unscaled_cache(pool.rows, written);
+    checked.scale = arguments.scale(pool.scale, format_of(config.cache_format));
+    return checked;
   }
 
   // The latent and rotary rows of some tokens.
@@ -116,8 +139,7 @@ class Attention::State {
   [[nodiscard]] AppendArgs append_args(const CacheView& pool, const TensorView& latent,
                                        const TensorView& rope, const TensorView& slots,
                                        bool in_place) const {
-    AppendArgs args{
-        .cache = cache(pool.rows, true), .format = config.cache_format, .scale = scale(pool)};
+    AppendArgs args{.cache = cache(pool, true)};
     std::tie(args.latent, args.rope) = rows(latent, rope, in_place);
     require_at_most("latent", args.latent.shape[0], "tokens", "the limit", Fault::kMaxIndex);
     args.slots = arguments.indices("slots", slots, args.latent.shape[0]);
@@ -147,8 +169,7 @@ class Attention::State {
     const std::int64_t tokens = args.q_latent.shape[0];
     args.q_rope = arguments.input(
         "q_rope", q_rope, {"[T, heads, rope_dim]", {tokens, config.heads, config.rope_dim}});
-    args.cache = cache(pool.rows, false);
-    args.scale = scale(pool);
+    args.cache = cache(pool, false);
     const Output result = arguments.result(
         output, {"[T, heads, latent_dim]", {tokens, config.heads, config.latent_dim}});
     args.out = result.out;
@@ -164,18 +185,21 @@ class Attention::State {
   const DeviceOps& ops;
   const Arguments arguments;
 
+  const CacheLayout cache_layout;
   const WorkspaceLayout layout;
   std::shared_ptr<void> owned_memory;  // Declared before the kernels, so that it outlives them.
   void* memory = nullptr;
   FaultWord* fault = nullptr;
-  std::vector<std::unique_ptr<DecodeKernel>> decode_kernels;  // By place in the registry.
-  std::unique_ptr<PrefillKernel> prefill_kernel;
-  std::size_t decode_index = 0;
-  std::size_t sparse_index = 0;
-  std::optional<std::size_t> prefill_index;
+  std::vector<std::unique_ptr<Kernel>> kernels;  // By place in the registry.
+  std::map<Operation, std::optional<std::size_t>> chosen;
   std::optional<Batch> batch;
   BatchShape shape;
 };
+
+std::size_t workspace_bytes(const Config& config, Device device) {
+  const Registry& registry = builtin_registry();
+  return WorkspaceLayout(registry.kernels, validated(config), registry.info(device)).bytes();
+}
 
 Attention::Attention(const Config& config, Device device, const Dispatch& dispatch,
                      const std::optional<TensorView>& workspace)
@@ -196,14 +220,14 @@ Device Attention::device() const { return state_->device; }
 Tensor Attention::new_cache(std::int64_t pages) const {
   const State& state = *state_;
   const Config& config = state.config;
-  require_pages(pages, config);
+  require_pages(pages, config.page_size);
   const CurrentDevice current(state.ops, state.device);
   const auto bytes = static_cast<std::size_t>(pages * config.page_size * cache_row_bytes(config));
   std::shared_ptr<void> memory = allocate(state.ops, bytes);
   state.ops.zero(memory.get(), bytes);
-  const CacheRow row = cache_row(config);
-  const TensorView view =
-      dense_view(memory.get(), row.dtype, state.device, {pages, config.page_size, row.size});
+
+  const TensorView view = dense_view(memory.get(), state.cache_layout.tensor_dtype(), state.device,
+                                     {pages, config.page_size, state.cache_layout.tensor_width()});
   return {view, std::move(memory)};
 }
 
@@ -251,10 +275,8 @@ void Attention::gather(const CacheView& cache, const TensorView& block_table,
                        const TensorView& starts, const TensorView& kv_indptr,
                        const TensorView& latent, const TensorView& rope, Stream stream) {
   const State& state = *state_;
-  GatherArgs args{.cache = state.cache(cache.rows, false),
-                  .kv_indptr = state.indptr("kv_indptr", kv_indptr),
-                  .format = state.config.cache_format,
-                  .scale = state.scale(cache)};
+  GatherArgs args{.cache = state.cache(cache, false),
+                  .kv_indptr = state.indptr("kv_indptr", kv_indptr)};
   const std::int64_t requests = args.kv_indptr.shape[0] - 1;
   args.block_table = state.arguments.plain("block_table", block_table, DType::int32,
                                            {"[B, W]", {requests, kAnySize}});
@@ -269,7 +291,7 @@ void Attention::keep_accepted(const TensorView& cache, const TensorView& block_t
   const State& state = *state_;
   const Arguments& arguments = state.arguments;
   KeepAcceptedArgs args{
-      .cache = state.cache(cache, true),
+      .cache = state.unscaled_cache(cache, true),
       .starts = arguments.plain("starts", starts, DType::int32, {"[B]", {kAnySize}})};
   const std::int64_t requests = args.starts.shape[0];
   require_at_most("starts", requests, "requests", "max_batch", state.config.max_batch);
@@ -289,19 +311,20 @@ void Attention::plan(const TensorView& q_indptr, const TensorView& kv_lens,
   batch.block_table = state.arguments.plain("block_table", block_table, DType::int32,
                                             {"[B, W]", {requests, kAnySize}});
   if (options.max_q_len < 0) fail("max_q_len is ", options.max_q_len, "; it must be zero or more");
+  FeatureSet features;
   if (options.tree_mask) {
+    features.insert(Feature::tree_mask);
     if (!options.causal)
       fail("tree_mask was given, but causal is false; a tree narrows the causal mask");
     batch.tree_mask =
         state.arguments.plain("tree_mask", *options.tree_mask, DType::int64, {"[T]", {kAnySize}});
   }
-  if (state.decode_kernels.empty()) state.dispatcher.require_runnable();
 
   const CurrentDevice current(state.ops, state.device);
   state.batch.reset();  // If the launch fails, the old plan may be half overwritten.
   state.shape = {static_cast<int>(requests), options.max_q_len};
-  state.decode_index = *state.dispatcher.choose(Operation::decode, state.shape);
-  state.decode_kernels[state.decode_index]->plan(batch, stream);
+  state.chosen[Operation::decode] = state.dispatcher.choose(Operation::decode, state.shape);
+  state.kernel<DecodeKernel>(Operation::decode, features).plan(batch, stream);
   state.batch = batch;
 }
 
@@ -316,7 +339,7 @@ void Attention::decode(const TensorView& q_latent, const TensorView& q_rope, con
          tree_mask.shape[0], "; it must have a word for each");
   }
   const CurrentDevice current(state.ops, state.device);
-  state.decode_kernels[state.decode_index]->decode(*state.batch, args, stream);
+  state.kernel<DecodeKernel>(Operation::decode).decode(*state.batch, args, stream);
 }
 
 void Attention::sparse(const TensorView& q_latent, const TensorView& q_rope, const CacheView& cache,
@@ -326,9 +349,9 @@ void Attention::sparse(const TensorView& q_latent, const TensorView& q_rope, con
   args.indices = state.arguments.plain("indices", indices, DType::int32,
                                        {"[T, top_k]", {args.decode.q_latent.shape[0], kAnySize}});
   require_at_most("indices", args.indices.shape[1], "slots for a token", "the limit", kMaxTopK);
-  if (state.decode_kernels.empty()) state.dispatcher.require_runnable();
+
   const CurrentDevice current(state.ops, state.device);
-  state.decode_kernels[state.sparse_index]->sparse(args, stream);
+  state.kernel<SparseKernel>(Operation::sparse).sparse(args, stream);
 }
 
 void Attention::prefill(const TensorView& q, const TensorView& k_nope, const TensorView& k_rope,
@@ -338,7 +361,7 @@ void Attention::prefill(const TensorView& q, const TensorView& k_nope, const Ten
   const State& state = *state_;
   const Config& config = state.config;
   const Arguments& arguments = state.arguments;
-  if (!state.prefill_kernel) state.dispatcher.refuse(Operation::prefill);
+  auto& kernel = state.kernel<PrefillKernel>(Operation::prefill);
   PrefillArgs args{
       .q = state.queries("q", q, "[T, heads, nope_dim + rope_dim]",
                          config.nope_dim + config.rope_dim),
@@ -360,7 +383,7 @@ void Attention::prefill(const TensorView& q, const TensorView& k_nope, const Ten
   require_distinct("out", args.out, "k_nope", args.k_nope);
   require_distinct("out", args.out, "v", args.v);
   const CurrentDevice current(state.ops, state.device);
-  state.prefill_kernel->prefill(args, stream);
+  kernel.prefill(args, stream);
 }
 
 void Attention::check() {
@@ -384,16 +407,12 @@ std::vector<KernelCheck> Attention::self_check() {
   return checks;
 }
 
-std::string_view Attention::decode_kernel() const {
-  return state_->registry.decode[state_->decode_index].name;
-}
+std::string_view Attention::decode_kernel() const { return state_->kernel_name(Operation::decode); }
 
-std::string_view Attention::sparse_kernel() const {
-  return state_->registry.decode[state_->sparse_index].name;
-}
+std::string_view Attention::sparse_kernel() const { return state_->kernel_name(Operation::sparse); }
 
 std::string_view Attention::prefill_kernel() const {
-  return state_->prefill_kernel ? state_->registry.prefill[*state_->prefill_index].name : "";
+  return state_->kernel_name(Operation::prefill);
 }
 
 std::string Attention::explain() const { return state_->dispatcher.describe(state_->shape); }

@@ -3,6 +3,7 @@
 #include <limits>
 
 #include "base/message.hpp"
+#include "formats/format.hpp"
 
 namespace latentia {
 namespace {
@@ -17,8 +18,6 @@ constexpr int kMaxBatch = 1 << 20;
 constexpr int kMaxPageSize = 1 << 24;
 constexpr int kMaxWidth = 1 << 14;
 constexpr int kMaxForcedSplits = 1 << 16;
-
-constexpr int kValuesPerBlockScale = 128;
 
 }  // namespace
 
@@ -37,27 +36,13 @@ void validate(const Config& config) {
       config.dtype != DType::float32) {
     detail::fail("dtype is ", name_of(config.dtype), "; it must be bfloat16, float16 or float32");
   }
+  require_range("cache_format", static_cast<int>(config.cache_format), 0,
+                std::ssize(detail::kFormats) - 1);
   require_range("page_size", config.page_size, 1, kMaxPageSize);
   require_range("max_batch", config.max_batch, 1, kMaxBatch);
   require_range("max_tokens", config.max_tokens, 1, kMaxTokens);
   require_range("max_context", config.max_context, 1, kMaxContext);
   require_range("force_splits", config.force_splits, 0, kMaxForcedSplits);
-}
-
-std::int64_t cache_row_bytes(const Config& config) {
-  const std::int64_t latent = config.latent_dim;
-  const std::int64_t rope = config.rope_dim;
-  if (config.cache_format == CacheFormat::fp8) return latent + rope;
-  if (config.cache_format == CacheFormat::fp8_block) {
-    const std::int64_t scales = (latent + kValuesPerBlockScale - 1) / kValuesPerBlockScale;
-    return latent + scales * element_bytes(DType::float32) + rope * element_bytes(DType::bfloat16);
-  }
-  return (latent + rope) * element_bytes(config.dtype);
-}
-
-std::string_view name_of(CacheFormat format) {
-  constexpr std::array kNames{"native", "fp8", "fp8_block"};
-  return kNames.at(static_cast<std::size_t>(format));
 }
 
 std::string_view name_of(RotaryStyle style) {

@@ -140,15 +140,14 @@ class Trial {
     const DeviceInfo cpu = reference_ops().info(0);
     if (operation == Operation::decode) {
       make_decode_inputs();
-      run(reference_decode_entries().front(), cpu, host_, exact_);
+
     } else {
       make_prefill_inputs();
-      run(reference_prefill_entries().front(), cpu, host_, exact_);
     }
+    run(reference_entry(operation), cpu, host_, exact_);
   }
 
-  template <class Entry>
-  void judge(const Entry& entry, const Dispatcher& dispatcher, KernelCheck& check) {
+  void judge(const KernelEntry& entry, const Dispatcher& dispatcher, KernelCheck& check) {
     const auto& shape = exact_.out.shape;
     const Output got{host_.poisoned(config_.dtype, {shape[0], shape[1], shape[2]}),
                      host_.poisoned(DType::float32, {shape[0], shape[1]})};
@@ -198,8 +197,8 @@ class Trial {
       return (request.keys + page_size - 1) / page_size;
     };
     int page = std::transform_reduce(requests_.begin(), requests_.end(), 0, std::plus(), pages_of);
-    decode_ = {queries(config_.latent_dim, row), queries(config_.rope_dim, row),
-               host_.poisoned(config_.dtype, {page, page_size, row})};
+    decode_ = {queries(config_.latent_dim, row), queries(config_.rope_dim, row)};
+    cache_ = host_.poisoned(config_.dtype, {page, page_size, row});
     batch_ = {indptr(&Request::queries), host_.poisoned(DType::int32, {kRequests}),
               host_.poisoned(DType::int32, {kRequests, page})};
     Noise noise(config_.dtype, 1, ++seed_);
@@ -208,7 +207,7 @@ class Trial {
       integers(batch_.kv_lens)[request] = length;
       for (int key = 0; key < length; key += page_size) {
         integers(at(batch_.block_table, request))[key / page_size] = --page;
-        noise.fill(at(decode_.cache, page), 0, std::min(page_size, length - key));
+        noise.fill(at(cache_, page), 0, std::min(page_size, length - key));
       }
     }
     *static_cast<float*>(scale_.data) = kCacheScale;
@@ -216,17 +215,17 @@ class Trial {
   }
 
   void quantise_cache() {
-    const TensorView native = decode_.cache;
-    decode_.cache =
+    const TensorView native = cache_;
+    cache_ =
         host_.poisoned(DType::uint8, {native.shape[0], native.shape[1], cache_row_bytes(config_)});
-    const reference::CacheRows rows{config_.cache_format, config_.latent_dim, &kCacheScale};
+    const Cache stored(cache_, layout_of(config_), &kCacheScale);
     for (std::int64_t page = 0; page < native.shape[0]; ++page) {
       for (std::int64_t offset = 0; offset < native.shape[1]; ++offset) {
         const TensorView row = at(native, page, offset);
         if (std::isnan(reference::get(row, 0))) break;
-        rows.store(reference::slice(row, 0, config_.latent_dim),
-                   reference::slice(row, config_.latent_dim, config_.rope_dim),
-                   at(decode_.cache, page, offset));
+        reference::store_token(stored, stored.token(page, offset),
+                               reference::slice(row, 0, config_.latent_dim),
+                               reference::slice(row, config_.latent_dim, config_.rope_dim));
       }
     }
   }
@@ -243,9 +242,9 @@ class Trial {
     const Batch batch{arena.copy_of(batch_.q_indptr), arena.copy_of(batch_.kv_lens),
                       arena.copy_of(batch_.block_table)};
     DecodeArgs args{arena.copy_of(decode_.q_latent), arena.copy_of(decode_.q_rope),
-                    arena.copy_of(decode_.cache), output.out, output.lse};
-    if (config_.cache_format == CacheFormat::fp8) {
-      args.scale = static_cast<const float*>(arena.copy_of(scale_).data);
+                    Cache(arena.copy_of(cache_), layout_of(config_)), output.out, output.lse};
+    if (args.cache.layout.scaling == Scaling::per_cache) {
+      args.cache.scale = static_cast<const float*>(arena.copy_of(scale_).data);
     }
     kernel.plan(batch, nullptr);
     kernel.decode(batch, args, nullptr);
@@ -259,8 +258,8 @@ class Trial {
         nullptr);
   }
 
-  template <class Entry>
-  void run(const Entry& entry, const DeviceInfo& device, Arena& arena, const Output& result) const {
+  void run(const KernelEntry& entry, const DeviceInfo& device, Arena& arena,
+           const Output& result) const {
     FaultWord fault = 0;
     const TensorView host_fault = dense_view(&fault, DType::int64, {}, {1});
     const TensorView device_fault = arena.copy_of(host_fault);
@@ -268,7 +267,11 @@ class Trial {
         entry.create({config_, device, arena.zeroed(entry.scratch_bytes(config_, device)),
                       static_cast<FaultWord*>(device_fault.data)});
     const Output output{arena.copy_of(result.out), arena.copy_of(result.lse)};
-    launch(*kernel, arena, output);
+    if (entry.traits.operation == Operation::decode) {
+      launch(static_cast<DecodeKernel&>(*kernel), arena, output);
+    } else {
+      launch(static_cast<PrefillKernel&>(*kernel), arena, output);
+    }
     arena.download(result.out, output.out);
     arena.download(result.lse, output.lse);
     arena.download(host_fault, device_fault);
@@ -318,13 +321,14 @@ class Trial {
   unsigned seed_ = 0;
   Batch batch_;
   DecodeArgs decode_;
+  TensorView cache_;
   PrefillArgs prefill_;
   Output exact_;
 };
 
-template <class Entry>
-void check_reachable(Operation operation, const std::vector<Entry>& entries, const Config& config,
-                     Dispatcher& dispatcher, std::vector<KernelCheck>& checks) {
+void check_reachable(Operation operation, const std::vector<KernelEntry>& entries,
+                     const Config& config, Dispatcher& dispatcher,
+                     std::vector<KernelCheck>& checks) {
   if (dispatcher.reachable(operation).empty()) return;
   Trial trial(operation, config);
   std::set<std::size_t> checked;
@@ -333,10 +337,10 @@ void check_reachable(Operation operation, const std::vector<Entry>& entries, con
     for (const std::size_t index : dispatcher.reachable(operation)) {
       if (!checked.insert(index).second) continue;
       KernelCheck& check =
-          checks.emplace_back(KernelCheck{std::string(entries[index].name), operation});
+          checks.emplace_back(KernelCheck{std::string(entries[index].traits.name), operation});
       trial.judge(entries[index], dispatcher, check);
       if (check.failure.empty()) continue;
-      dispatcher.bar(operation, index, check.failure);
+      dispatcher.bar(index, check.failure);
       barred = true;
     }
   }
@@ -347,8 +351,8 @@ void check_reachable(Operation operation, const std::vector<Entry>& entries, con
 std::vector<KernelCheck> self_check(const Registry& registry, const Config& config,
                                     Dispatcher& dispatcher) {
   std::vector<KernelCheck> checks;
-  check_reachable(Operation::decode, registry.decode, config, dispatcher, checks);
-  check_reachable(Operation::prefill, registry.prefill, config, dispatcher, checks);
+  check_reachable(Operation::decode, registry.kernels, config, dispatcher, checks);
+  check_reachable(Operation::prefill, registry.kernels, config, dispatcher, checks);
   return checks;
 }
 

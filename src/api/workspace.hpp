@@ -1,32 +1,37 @@
-// The workspace holds the fault word, and a region each for decode, prefill and sparse attention.
+// The workspace holds the fault word, and a region of scratch for each operation.
 #pragma once
 
+#include <algorithm>
 #include <cstddef>
+#include <map>
+#include <vector>
 
-#include "dispatch/registry.hpp"
+#include "backends/interface/entry.hpp"
 
 namespace latentia::detail {
-
-struct Regions {
-  FaultWord* fault = nullptr;
-  std::byte* decode = nullptr;
-  std::byte* prefill = nullptr;
-  std::byte* sparse = nullptr;
-};
 
 // Sized for every kernel that can run, so that it does not depend on what dispatch prefers.
 class WorkspaceLayout {
  public:
-  WorkspaceLayout(const Registry& registry, const Config& config, const DeviceInfo& device);
+  template <class Settings>
+  WorkspaceLayout(const std::vector<EntryOf<Settings>>& entries, const Settings& config,
+                  const DeviceInfo& device) {
+    for (const EntryOf<Settings>& entry : entries) {
+      if (entry.refusal(config, device)) continue;
+      std::size_t& size = region_bytes_[entry.traits.operation];
+      size = std::max(size, aligned(entry.scratch_bytes(config, device)));
+    }
+  }
 
   [[nodiscard]] std::size_t bytes() const;
   // `memory` holds bytes() and needs no alignment.
-  [[nodiscard]] Regions divide(void* memory) const;
+  [[nodiscard]] static FaultWord* fault(void* memory);
+  [[nodiscard]] std::byte* scratch(void* memory, Operation operation) const;
 
  private:
-  std::size_t decode_bytes_;
-  std::size_t prefill_bytes_;
-  std::size_t sparse_bytes_;
+  static std::size_t aligned(std::size_t bytes);
+
+  std::map<Operation, std::size_t> region_bytes_;
 };
 
 }  // namespace latentia::detail

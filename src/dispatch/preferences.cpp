@@ -8,17 +8,6 @@
 namespace latentia::detail {
 namespace {
 
-struct Tile {
-  std::string_view kernel;
-  int rows;
-};
-
-constexpr std::array kTiles{
-    Tile{"hopper_decode_16", 16},   Tile{"hopper_decode_32", 32},   Tile{"hopper_decode_64", 64},
-    Tile{"hopper_decode_128", 128}, Tile{"hopper_decode_192", 192}, Tile{"hopper_decode_256", 256},
-    Tile{"portable_decode_32", 32}, Tile{"portable_decode_64", 64},
-};
-
 // The smallest tile whose blocks share their loads of the keys.
 constexpr int kSharingTileRows = 128;
 
@@ -64,15 +53,13 @@ const Measurement* nearest(const std::vector<Measurement>& measurements, std::in
   return best;
 }
 
-TileRank tile_rank(std::string_view kernel, std::int64_t rows) {
-  const auto* tile = std::ranges::find(kTiles, kernel, &Tile::kernel);
-  if (tile == kTiles.end()) return {};
-  const int size = tile->rows;
-  if (size >= rows) return {0, size, 0};
-  if (size < kSharingTileRows) return {2, -size, 0};
-  if (rows > kMostRowsToFit) return {1, size, 0};
-  const auto padding = static_cast<int>((size - rows % size) % size);
-  return {1, padding, -size};
+TileRank tile_rank(int tile_rows, std::int64_t rows) {
+  if (tile_rows == 0) return {};
+  if (tile_rows >= rows) return {0, tile_rows, 0};
+  if (tile_rows < kSharingTileRows) return {2, -tile_rows, 0};
+  if (rows > kMostRowsToFit) return {1, tile_rows, 0};
+  const auto padding = static_cast<int>((tile_rows - rows % tile_rows) % tile_rows);
+  return {1, padding, -tile_rows};
 }
 
 }  // namespace latentia::detail

@@ -49,6 +49,6 @@ constexpr int kMostRowsToFit = 512;
 // wins. If none does, the tile of 128 rows or more that pads least, and past kMostRowsToFit the
 // smallest of those; else the largest there is. Kernels that are not sized by rows rank the same.
 using TileRank = std::array<int, 3>;
-TileRank tile_rank(std::string_view kernel, std::int64_t rows);
+TileRank tile_rank(int tile_rows, std::int64_t rows);
 
 }  // namespace latentia::detail

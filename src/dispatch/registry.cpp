@@ -25,22 +25,20 @@ void add(std::vector<Entry>& entries, const std::vector<Entry>& more) {
 Registry collect_kernels() {
   Registry registry;
 #ifdef LATENTIA_WITH_HOPPER
-  add(registry.decode, hopper_decode_entries());
-  add(registry.prefill, hopper_prefill_entries());
+  add(registry.kernels, hopper_decode_entries());
+  add(registry.kernels, hopper_prefill_entries());
 #endif
 
 #ifdef LATENTIA_WITH_CUDA
-  add(registry.decode, portable_decode_entries());
-  add(registry.prefill, portable_prefill_entries());
+  add(registry.kernels, portable_decode_entries());
+  add(registry.kernels, portable_prefill_entries());
   registry.ops.push_back({"cuda", DeviceType::cuda, &cuda_ops()});
 #endif
 
-  add(registry.decode, cpu_decode_entries());
-  add(registry.prefill, cpu_prefill_entries());
+  add(registry.kernels, cpu_entries());
   registry.ops.push_back({"cpu", DeviceType::cpu, &cpu_ops()});
 
-  add(registry.decode, reference_decode_entries());
-  add(registry.prefill, reference_prefill_entries());
+  add(registry.kernels, reference_entries());
   registry.ops.push_back({"reference", DeviceType::cpu, &reference_ops()});
   return registry;
 }
@@ -59,6 +57,13 @@ const DeviceOps& Registry::ops_for(DeviceType type, std::string_view backend) co
     fail("device is cuda, but Latentia was built without CUDA; install it again with nvcc on PATH");
   }
   fail("backend is '", backend, "'; on this device it must be one of auto, ", valid);
+}
+
+const DeviceOps& Registry::ops_beside(DeviceType type, std::string_view backend) const {
+  for (const OpsEntry& entry : ops) {
+    if (entry.device == type && entry.backend == backend) return *entry.ops;
+  }
+  return ops_for(type);
 }
 
 DeviceInfo Registry::info(Device device) const {

@@ -17,12 +17,13 @@ struct OpsEntry {
 
 // Without measurements, earlier rows are preferred.
 struct Registry {
-  std::vector<DecodeEntry> decode;
-  std::vector<PrefillEntry> prefill;
+  std::vector<KernelEntry> kernels;
   std::vector<OpsEntry> ops;
 
   // `backend` is "auto" or the name of a row of `ops`.
   [[nodiscard]] const DeviceOps& ops_for(DeviceType type, std::string_view backend = "auto") const;
+  // Those of `backend` if it has its own, and otherwise the device's first.
+  [[nodiscard]] const DeviceOps& ops_beside(DeviceType type, std::string_view backend) const;
   [[nodiscard]] DeviceInfo info(Device device) const;
 };
 

@@ -7,6 +7,7 @@
 #include <nlohmann/json.hpp>
 
 #include "base/message.hpp"
+#include "formats/format.hpp"
 
 namespace latentia::detail {
 namespace {
@@ -28,19 +29,13 @@ int positive_integer(const json& object, const char* key) {
   return value.get<int>();
 }
 
-CacheFormat cache_format_named(const std::string& name) {
-  for (const auto format : {CacheFormat::native, CacheFormat::fp8, CacheFormat::fp8_block}) {
-    if (name_of(format) == name) return format;
-  }
-  fail("'cache_format' is '", name, "'; it must be native, fp8 or fp8_block");
-}
-
 Measurement measurement_from(const json& row) {
   Measurement measured{.key_dim = positive_integer(row, "key_dim"),
                        .value_dim = positive_integer(row, "value_dim")};
   const auto operation = row.at("operation").get<std::string>();
   if (operation == "decode") {
-    measured.cache_format = cache_format_named(row.value("cache_format", "native"));
+    measured.cache_format =
+        cache_format_named("'cache_format'", row.value("cache_format", "native"));
     measured.page_size = positive_integer(row, "page_size");
     measured.rows = positive_integer(row, "rows");
     measured.requests = positive_integer(row, "requests");

@@ -131,7 +131,10 @@ TEST(Arguments, AnFp8BlockCacheIsAlignedAsItsRowsAllow) {
     const Config config{.latent_dim = latent_dim, .cache_format = CacheFormat::fp8_block};
     const TensorView view =
         dense_view(&memory.at(offset), DType::uint8, kGpu, {2, 64, cache_row_bytes(config)});
-    return detail::Arguments(kGpu, config.dtype).cache(view, config, true).shape[2];
+    return detail::Arguments(kGpu, config.dtype)
+        .cache(view, detail::format_of(config.cache_format), detail::layout_of(config),
+               config.page_size, true)
+        .layout.tensor_width();
   };
   EXPECT_EQ(check(512, 0), 656);
   EXPECT_THROW(check(512, 8), Error);

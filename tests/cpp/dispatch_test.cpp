@@ -29,7 +29,6 @@ constexpr double kNan = std::numeric_limits<double>::quiet_NaN();
 
 using Damage = void (*)(const TensorView& out, const TensorView& lse);
 
-void none(const TensorView& /*out*/, const TensorView& /*lse*/) {}
 void wrong_value(const TensorView& out, const TensorView& /*lse*/) {
   reference::set(at(out, 0, 3), 7, 9);
 }
@@ -41,63 +40,88 @@ void base_two_lse(const TensorView& /*out*/, const TensorView& lse) {
 }
 void failed_launch(const TensorView& /*out*/, const TensorView& /*lse*/) { throw Error("no code"); }
 
+template <class Interface>
+std::unique_ptr<Interface> reference_kernel(Operation operation, const KernelContext& context) {
+  return std::unique_ptr<Interface>(
+      dynamic_cast<Interface*>(reference_entry(operation).create(context).release()));
+}
+
 // The reference, with its result damaged.
-template <Damage kDamage>
-class Damaged final : public DecodeKernel, public PrefillKernel {
+class DamagedDecode final : public DecodeKernel {
  public:
-  explicit Damaged(const KernelContext& context)
-      : decode_(reference_decode_entries()[0].create(context)),
-        prefill_(reference_prefill_entries()[0].create(context)) {}
-  void plan(const Batch& batch, Stream stream) override { decode_->plan(batch, stream); }
+  DamagedDecode(const KernelContext& context, Damage damage)
+      : right_(reference_kernel<DecodeKernel>(Operation::decode, context)), damage_(damage) {}
+  void plan(const Batch& batch, Stream stream) override { right_->plan(batch, stream); }
   void decode(const Batch& batch, const DecodeArgs& args, Stream stream) override {
-    decode_->decode(batch, args, stream);
-    kDamage(args.out, args.lse);
-  }
-  void sparse(const SparseArgs& args, Stream stream) override { decode_->sparse(args, stream); }
-  void prefill(const PrefillArgs& args, Stream stream) override {
-    prefill_->prefill(args, stream);
-    kDamage(args.out, args.lse);
+    right_->decode(batch, args, stream);
+    damage_(args.out, args.lse);
   }
 
  private:
-  std::unique_ptr<DecodeKernel> decode_;
-  std::unique_ptr<PrefillKernel> prefill_;
+  std::unique_ptr<DecodeKernel> right_;
+  Damage damage_;
 };
 
-template <class Kernel, Damage kDamage = none>
-KernelEntry<Kernel> entry(std::string_view name, std::string_view backend = "test") {
-  return {name, backend, reference_decode_entries()[0].refusal,
-          reference_decode_entries()[0].scratch_bytes,
-          [](const KernelContext& context) -> std::unique_ptr<Kernel> {
-            return std::make_unique<Damaged<kDamage>>(context);
-          }};
+class DamagedPrefill final : public PrefillKernel {
+ public:
+  DamagedPrefill(const KernelContext& context, Damage damage)
+      : right_(reference_kernel<PrefillKernel>(Operation::prefill, context)), damage_(damage) {}
+  void prefill(const PrefillArgs& args, Stream stream) override {
+    right_->prefill(args, stream);
+    damage_(args.out, args.lse);
+  }
+
+ private:
+  std::unique_ptr<PrefillKernel> right_;
+  Damage damage_;
+};
+
+KernelEntry entry(Operation operation, std::string_view name, std::string_view backend = "test",
+                  int tile_rows = 0) {
+  KernelEntry kernel = reference_entry(operation);
+  kernel.traits.name = name;
+  kernel.traits.backend = backend;
+  kernel.traits.tile_rows = tile_rows;
+  return kernel;
 }
 
-template <class Kernel>
-KernelEntry<Kernel> refusing(std::string_view name) {
-  KernelEntry<Kernel> kernel = entry<Kernel>(name);
-  kernel.refusal = [](const Config&, const DeviceInfo&) -> std::optional<std::string> {
+template <class Damaged>
+KernelEntry damaged(std::string_view name, Damage damage) {
+  const bool decodes = std::is_same_v<Damaged, DamagedDecode>;
+  KernelEntry kernel = entry(decodes ? Operation::decode : Operation::prefill, name);
+  kernel.create = [damage](const KernelContext& context) {
+    return std::make_unique<Damaged>(context, damage);
+  };
+  return kernel;
+}
+
+KernelEntry refusing(Operation operation, std::string_view name) {
+  KernelEntry kernel = entry(operation, name);
+  kernel.limits = [](const Config&, const DeviceInfo&) -> Refusal {
     return "latent_dim is 32; it must be 512";
   };
   return kernel;
 }
 
 // These kernels, then the reference.
-Registry registry_of(std::vector<DecodeEntry> decode, std::vector<PrefillEntry> prefill = {}) {
-  decode.push_back(reference_decode_entries()[0]);
-  prefill.push_back(reference_prefill_entries()[0]);
-  return {std::move(decode), std::move(prefill), builtin_registry().ops};
+Registry registry_of(std::vector<KernelEntry> kernels) {
+  std::ranges::copy(reference_entries(), std::back_inserter(kernels));
+  return {std::move(kernels), builtin_registry().ops};
 }
 
 Registry tiled_registry() {
-  return registry_of({entry<DecodeKernel>("hopper_decode_16", "hopper"),
-                      entry<DecodeKernel>("hopper_decode_32", "hopper"),
-                      entry<DecodeKernel>("hopper_decode_64", "hopper"),
-                      entry<DecodeKernel>("portable_decode_32", "portable")});
+  std::vector<KernelEntry> kernels;
+  for (const Operation operation : {Operation::decode, Operation::sparse}) {
+    kernels.insert(kernels.end(), {entry(operation, "hopper_decode_16", "hopper", 16),
+                                   entry(operation, "hopper_decode_32", "hopper", 32),
+                                   entry(operation, "hopper_decode_64", "hopper", 64),
+                                   entry(operation, "portable_decode_32", "portable", 32)});
+  }
+  return registry_of(kernels);
 }
 
 std::string_view choice(const Registry& registry, const Dispatcher& dispatcher, BatchShape shape) {
-  return registry.decode.at(dispatcher.choose(Operation::decode, shape).value_or(-1)).name;
+  return registry.kernels.at(dispatcher.choose(Operation::decode, shape).value_or(-1)).traits.name;
 }
 
 template <class Action>
@@ -134,25 +158,27 @@ Dispatch with_table(std::initializer_list<std::string_view> rows,
 
 TEST(Rule, TakesTheSmallestTileThatHoldsTheRowsOfTheFirstBackEnd) {
   const Registry registry = tiled_registry();
-  Dispatcher dispatcher(registry, kConfig, {}, {});
+  Dispatcher dispatcher(registry, kConfig, registry.info({}), {});
   EXPECT_EQ(choice(registry, dispatcher, {1, 0}), "hopper_decode_16");
   EXPECT_EQ(choice(registry, dispatcher, {1, 4}), "hopper_decode_16");
   EXPECT_EQ(choice(registry, dispatcher, {1, 5}), "hopper_decode_32");
   EXPECT_EQ(choice(registry, dispatcher, {1, 9}), "hopper_decode_64");
   EXPECT_EQ(choice(registry, dispatcher, {1, std::numeric_limits<int>::max()}), "hopper_decode_64");
   EXPECT_EQ(dispatcher.reachable(Operation::decode), (std::vector<std::size_t>{0, 1, 2}));
-  dispatcher.bar(Operation::decode, 2, "wrong");
+  dispatcher.bar(2, "wrong");
   EXPECT_EQ(choice(registry, dispatcher, {1, 9}), "hopper_decode_32");
 }
 
 TEST(Rule, TakesTheWideTileThatPadsLeastAmongThoseThatCanRun) {
-  const Registry registry = registry_of(
-      {refusing<DecodeKernel>("hopper_decode_16"), entry<DecodeKernel>("hopper_decode_64"),
-       entry<DecodeKernel>("hopper_decode_128"), entry<DecodeKernel>("hopper_decode_192"),
-       entry<DecodeKernel>("hopper_decode_256")});
+  const Registry registry =
+      registry_of({refusing(Operation::decode, "hopper_decode_16"),
+                   entry(Operation::decode, "hopper_decode_64", "test", 64),
+                   entry(Operation::decode, "hopper_decode_128", "test", 128),
+                   entry(Operation::decode, "hopper_decode_192", "test", 192),
+                   entry(Operation::decode, "hopper_decode_256", "test", 256)});
   Config config = kConfig;
   config.heads = 1;
-  Dispatcher dispatcher(registry, config, {}, {});
+  Dispatcher dispatcher(registry, config, registry.info({}), {});
   const auto expect_tiles = [&](std::initializer_list<std::pair<int, int>> rows_and_tiles) {
     for (const auto& [rows, tile] : rows_and_tiles) {
       EXPECT_EQ(choice(registry, dispatcher, {1, rows}), "hopper_decode_" + std::to_string(tile))
@@ -161,9 +187,9 @@ TEST(Rule, TakesTheWideTileThatPadsLeastAmongThoseThatCanRun) {
   };
   expect_tiles({{1, 64}, {65, 128}, {129, 192}, {256, 256}, {257, 192}, {384, 192}});
   expect_tiles({{385, 256}, {512, 256}, {513, 128}, {768, 128}});
-  dispatcher.bar(Operation::decode, 4, "wrong");
+  dispatcher.bar(4, "wrong");
   expect_tiles({{200, 128}, {512, 128}});
-  dispatcher.bar(Operation::decode, 2, "wrong");
+  dispatcher.bar(2, "wrong");
   expect_tiles({{100, 192}, {200, 192}, {5000, 192}});
 }
 
@@ -174,18 +200,18 @@ TEST(Table, OverrulesTheRuleOnlyWhereItMeasuredAClearWin) {
       R"("rows": 16, "requests": 64, "microseconds": {"hopper_decode_16": [101], "hopper_decode_32": [100]})",
       R"("rows": 32, "requests": 1, "microseconds": {"hopper_decode_16": [1], "retired_kernel": [1]})",
   });
-  const Dispatcher dispatcher(registry, kConfig, {}, dispatch);
+  const Dispatcher dispatcher(registry, kConfig, registry.info({}), dispatch);
   EXPECT_EQ(choice(registry, dispatcher, {4, 1}), "portable_decode_32");
   EXPECT_EQ(choice(registry, dispatcher, {16, 1}), "hopper_decode_16");
   EXPECT_EQ(choice(registry, dispatcher, {1, 8}), "hopper_decode_32") << "unmeasured is not slow";
   EXPECT_EQ(choice(registry, dispatcher, {1, 9}), "hopper_decode_64");
-  EXPECT_EQ(dispatcher.report({1, 1})[0].slowdown, 2.0);
+  EXPECT_EQ(dispatcher.report(Operation::decode, {1, 1})[0].slowdown, 2.0);
   EXPECT_TRUE(
       contains(dispatcher.describe({1, 1}), "hopper_decode_16 is slower: measured at up to 2"));
 
   Config other_pages = kConfig;
   other_pages.page_size = 32;
-  EXPECT_EQ(choice(registry, Dispatcher(registry, other_pages, {}, dispatch), {}),
+  EXPECT_EQ(choice(registry, Dispatcher(registry, other_pages, registry.info({}), dispatch), {}),
             "hopper_decode_16");
 }
 
@@ -196,10 +222,10 @@ TEST(Table, TakesTheKernelThatLosesLeastAtItsWorstLength) {
           R"("rows": 16, "requests": 1, "microseconds": {"hopper_decode_16": [13, 100],
          "hopper_decode_32": [11, 110], "hopper_decode_64": [10, 120]})"},
       "[1024, 32768]");
-  Dispatcher dispatcher(registry, kConfig, {}, dispatch);
+  Dispatcher dispatcher(registry, kConfig, registry.info({}), dispatch);
   EXPECT_EQ(choice(registry, dispatcher, {}), "hopper_decode_32");
-  EXPECT_EQ(dispatcher.report({})[0].slowdown, 13.0 / 11);
-  dispatcher.bar(Operation::decode, 1, "wrong");
+  EXPECT_EQ(dispatcher.report(Operation::decode, {})[0].slowdown, 13.0 / 11);
+  dispatcher.bar(1, "wrong");
   EXPECT_EQ(choice(registry, dispatcher, {}), "hopper_decode_64");
 }
 
@@ -210,7 +236,7 @@ TEST(Table, NeverMovesABatchInvariantStepToAnotherBackEnd) {
   });
   Config config = kConfig;
   config.batch_invariant = true;
-  const Dispatcher dispatcher(registry, config, {}, dispatch);
+  const Dispatcher dispatcher(registry, config, registry.info({}), dispatch);
   EXPECT_EQ(choice(registry, dispatcher, {1, 1}), "hopper_decode_16");
   EXPECT_EQ(choice(registry, dispatcher, {1, 16}), "hopper_decode_64");
   EXPECT_EQ(dispatcher.reachable(Operation::decode), (std::vector<std::size_t>{0, 1, 2}));
@@ -224,8 +250,9 @@ TEST(Table, LeavesSparseAttentionToTheRule) {
   const Attention attention(registry, kConfig, {}, dispatch);
   EXPECT_EQ(attention.decode_kernel(), "portable_decode_32");
   EXPECT_EQ(attention.sparse_kernel(), "hopper_decode_16");
-  const Dispatcher dispatcher(registry, kConfig, {}, dispatch);
-  EXPECT_EQ(dispatcher.reachable(Operation::decode), (std::vector<std::size_t>{0, 1, 2, 3}));
+  const Dispatcher dispatcher(registry, kConfig, registry.info({}), dispatch);
+  EXPECT_EQ(dispatcher.reachable(Operation::decode), (std::vector<std::size_t>{1, 2, 3}));
+  EXPECT_EQ(dispatcher.reachable(Operation::sparse), std::vector<std::size_t>{4});
 }
 
 TEST(Table, EveryChoiceIsAmongTheKernelsThatWereBuilt) {
@@ -236,7 +263,7 @@ TEST(Table, EveryChoiceIsAmongTheKernelsThatWereBuilt) {
       R"("rows": 200, "requests": 50, "microseconds": {"hopper_decode_64": [3], "portable_decode_32": [1]})",
   });
   for (Config config = kConfig; config.heads <= 256; config.heads += 7) {
-    const Dispatcher dispatcher(registry, config, {}, dispatch);
+    const Dispatcher dispatcher(registry, config, registry.info({}), dispatch);
     const std::vector<std::size_t> built = dispatcher.reachable(Operation::decode);
     for (int step = 0; step < 600; ++step) {
       const auto chosen = dispatcher.choose(Operation::decode, {step % 10 * 7, step / 10});
@@ -246,7 +273,7 @@ TEST(Table, EveryChoiceIsAmongTheKernelsThatWereBuilt) {
 }
 
 TEST(Forcing, AKernelThatCannotRunIsAnErrorWithItsReason) {
-  const Registry registry = registry_of({refusing<DecodeKernel>("picky")});
+  const Registry registry = registry_of({refusing(Operation::decode, "picky")});
   EXPECT_EQ(Attention(registry, kConfig, {}).decode_kernel(), "reference_decode");
   for (const Dispatch& forced :
        {Dispatch{.backend = "test"}, Dispatch{.decode_backend = "picky"}}) {
@@ -257,7 +284,7 @@ TEST(Forcing, AKernelThatCannotRunIsAnErrorWithItsReason) {
 
 TEST(Forcing, DecodeWorksWhereOnlyPrefillCannot) {
   const Registry registry =
-      registry_of({entry<DecodeKernel>("fine")}, {refusing<PrefillKernel>("picky")});
+      registry_of({entry(Operation::decode, "fine"), refusing(Operation::prefill, "picky")});
   Attention attention(registry, kConfig, {}, {.backend = "test"});
   EXPECT_EQ(attention.decode_kernel(), "fine");
   EXPECT_EQ(attention.prefill_kernel(), "");
@@ -268,10 +295,11 @@ TEST(Forcing, DecodeWorksWhereOnlyPrefillCannot) {
 }
 
 TEST(SelfCheck, BarsEachWrongKernelUntilARightOneTakesOver) {
-  const Registry registry = registry_of(
-      {entry<DecodeKernel, wrong_value>("value"), entry<DecodeKernel, nan_in_padding>("padding"),
-       entry<DecodeKernel, failed_launch>("launch"), entry<DecodeKernel>("right")},
-      {entry<PrefillKernel, base_two_lse>("lse")});
+  const Registry registry = registry_of({damaged<DamagedDecode>("value", wrong_value),
+                                         damaged<DamagedDecode>("padding", nan_in_padding),
+                                         damaged<DamagedDecode>("launch", failed_launch),
+                                         entry(Operation::decode, "right"),
+                                         damaged<DamagedPrefill>("lse", base_two_lse)});
   Attention attention(registry, kConfig, {});
   EXPECT_EQ(attention.decode_kernel(), "value");
 
@@ -290,7 +318,7 @@ TEST(SelfCheck, BarsEachWrongKernelUntilARightOneTakesOver) {
 }
 
 TEST(SelfCheck, NothingTakesOverFromAForcedKernel) {
-  const Registry registry = registry_of({entry<DecodeKernel, wrong_value>("value")});
+  const Registry registry = registry_of({damaged<DamagedDecode>("value", wrong_value)});
   Attention attention(registry, kConfig, {}, {.backend = "value"});
   EXPECT_TRUE(contains(error_of([&] { attention.self_check(); }), "failed the self-check"));
   std::int32_t zero = 0;
@@ -340,22 +368,22 @@ TEST(Workspace, HoldsEveryKernelsScratchAlignedAtAnyAddress) {
                         .max_batch = up_to(64),
                         .max_tokens = up_to(64),
                         .max_context = up_to(200000)};
-    const WorkspaceLayout layout(registry, config, cpu);
+    const WorkspaceLayout layout(registry.kernels, config, cpu);
     ASSERT_EQ(layout.bytes(), workspace_bytes(config, {}));
     const std::unique_ptr<std::byte[]> memory(new std::byte[layout.bytes() + 256]);
     std::byte* const start = memory.get() + up_to(256);
-    const Regions regions = layout.divide(start);
-    const auto holds = [&](const auto& entries, std::byte* region, std::byte* end) {
-      return std::bit_cast<std::uintptr_t>(region) % 256 == 0 &&
-             std::ranges::all_of(entries, [&](const auto& kernel) {
-               return kernel.refusal(config, cpu) ||
-                      region + kernel.scratch_bytes(config, cpu) <= end;
-             });
-    };
-    EXPECT_GE(static_cast<void*>(regions.fault), start);
-    EXPECT_LE(static_cast<void*>(regions.fault + 1), regions.decode);
-    EXPECT_TRUE(holds(registry.decode, regions.decode, regions.prefill));
-    EXPECT_TRUE(holds(registry.prefill, regions.prefill, start + layout.bytes()));
+    EXPECT_GE(static_cast<void*>(WorkspaceLayout::fault(start)), start);
+    const void* used = WorkspaceLayout::fault(start) + 1;
+    for (const Operation operation : kAttentionOperations) {
+      std::byte* const region = layout.scratch(start, operation);
+      EXPECT_EQ(std::bit_cast<std::uintptr_t>(region) % 256, 0);
+      EXPECT_LE(used, region);
+      for (const KernelEntry& kernel : registry.kernels) {
+        if (kernel.traits.operation != operation || kernel.refusal(config, cpu)) continue;
+        used = std::max<const void*>(used, region + kernel.scratch_bytes(config, cpu));
+      }
+    }
+    EXPECT_LE(used, start + layout.bytes());
   }
 }
 

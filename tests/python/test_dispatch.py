@@ -200,7 +200,7 @@ def test_tune_does_not_time_a_wrong_kernel(tune, monkeypatch):
 
 @pytest.mark.parametrize(
     ("options", "cause"),
-    [(["--output", "absent/table.json"], "folder that exists"), (["--rows", 10**6], "the limit")],
+    [(["--output", "absent/table.json"], "cannot write absent"), (["--rows", 10**6], "the limit")],
 )
 def test_tune_refuses_before_it_measures(tune, options, cause):
     status, text, path = tune(*options)

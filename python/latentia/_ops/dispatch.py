@@ -1,6 +1,7 @@
 """Which kernels there are, and which is chosen."""
 
 import os
+from collections.abc import Collection
 from dataclasses import dataclass
 
 from latentia import _core
@@ -8,6 +9,7 @@ from latentia._ops.config import Config
 from latentia._ops.device import DeviceLike, resolve_device
 
 PathLike = str | os.PathLike[str]
+OPERATIONS = ("decode", "prefill", "sparse")
 
 
 @dataclass(frozen=True)
@@ -17,12 +19,20 @@ class KernelReport:
     name: str
     backend: str
     operation: str
-    """'decode' or 'prefill'."""
+    """'decode', 'prefill' or 'sparse'."""
     verdict: str
     """'chosen', 'slower', 'excluded' (another was forced) or 'unsupported'."""
     reason: str
     slowdown: float | None
     """Its time over the chosen kernel's, at the worst length where both were measured."""
+    formats: tuple[str, ...] = ()
+    """The cache formats that it declares, whatever the config."""
+    features: tuple[str, ...] = ()
+    """The config fields and arguments that it takes."""
+    tile_rows: int = 0
+    """The rows that share one pass over the keys, or zero."""
+    error_bound: float = 0.0
+    """On a request's relative error."""
 
 
 @dataclass(frozen=True)
@@ -62,8 +72,15 @@ def explain(
     decode_backend: str = "auto",
     prefill_backend: str = "auto",
     tuning_table: PathLike | None = None,
+    operations: Collection[str] = ("decode", "prefill"),
 ) -> list[KernelReport]:
-    """Every kernel of this build, with its verdict for a step of this shape. Nothing is run."""
+    """This build's kernels for `operations`, each with its verdict for a step of this shape.
+
+    Nothing is run.
+    """
+    if not set(operations) <= set(OPERATIONS):
+        raise _core.Error(f"operations is {operations!r}; each must be one of {OPERATIONS}")
     settings = dispatch_settings(backend, decode_backend, prefill_backend, tuning_table)
     rows = _core.explain(config, resolve_device(device), requests, max_q_len, settings)
-    return [KernelReport(*row) for row in rows]
+    reports = [KernelReport(*row) for row in rows]
+    return [report for report in reports if report.operation in operations]

@@ -7,6 +7,7 @@
 #include <limits>
 #include <optional>
 
+#include "backends/interface/cache.hpp"
 #include "base/fault.hpp"
 #include "latentia/tensor.hpp"
 
@@ -53,19 +54,19 @@ inline std::optional<Range> checked_range(const TensorView& indptr, int request,
 
 // A cache and its block table.
 struct PagedCache {
-  const TensorView& cache;
+  const Cache& cache;
   const TensorView& block_table;
 
   // Whether a request's keys from `first` to `end` all lie in the cache. If not, records a fault.
   bool check(int request, std::int64_t first, std::int64_t end, FaultWord* fault) const {
-    const std::int64_t page_size = cache.shape[1];
+    const std::int64_t page_size = cache.page_size;
     if (first < 0 || end < first || end > block_table.shape[1] * page_size) {
       report(fault, FaultKind::kv_len, request, first < 0 ? first : end);
       return false;
     }
     for (std::int64_t column = first / page_size; column * page_size < end; ++column) {
       const int page = element<std::int32_t>(block_table, request, column);
-      if (page < 0 || page >= cache.shape[0]) {
+      if (page < 0 || page >= cache.pages) {
         report(fault, FaultKind::page, request, page);
         return false;
       }
@@ -73,10 +74,10 @@ struct PagedCache {
     return true;
   }
 
-  [[nodiscard]] std::byte* row(int request, std::int64_t key) const {
-    const std::int64_t page_size = cache.shape[1];
-    return address(cache, element<std::int32_t>(block_table, request, key / page_size),
-                   key % page_size);
+  [[nodiscard]] StoredToken token(int request, std::int64_t key) const {
+    const std::int64_t page_size = cache.page_size;
+    return cache.token(element<std::int32_t>(block_table, request, key / page_size),
+                       key % page_size);
   }
 };
 

@@ -3,12 +3,9 @@
 #include <bit>
 #include <cmath>
 #include <cstring>
-#include <limits>
 
 namespace latentia::detail::cpu {
 namespace {
-
-constexpr float kLargestE4m3 = 448;
 
 // Nearest, ties to even, saturating. It has no branches, so that a loop over it is vectorised.
 std::byte to_e4m3(float value) {
@@ -23,13 +20,6 @@ std::byte to_e4m3(float value) {
   const std::uint32_t code =
       (clamped < bits(0x1p-6F) ? subnormal : normal) | (bits(value) >> 24 & 0x80U);
   return static_cast<std::byte>(magnitude > 0x7f800000U ? 0x7fU : code);
-}
-
-float block_scale(const Chunk& values, int count) {
-  float largest = 0;
-  for (int i = 0; i < count; ++i)
-    largest = std::max(largest, std::abs(values[i]));  // Passes over NaN.
-  return std::min(largest, std::numeric_limits<float>::max()) / kLargestE4m3;
 }
 
 void copy(const std::byte* from, std::ptrdiff_t bytes, std::byte* to) {
@@ -48,65 +38,65 @@ void convert(const Converter& source, const std::byte* from, int size, const Con
 
 }  // namespace
 
-CacheRows::CacheRows(CacheFormat format, const float* scale, const TensorView& latent,
-                     const TensorView& rope)
-    : format_(format),
-      scale_(scale != nullptr ? *scale : 1),
-      dtype_(latent.dtype),
-      latent_dim_(static_cast<int>(latent.shape[1])),
-      rope_dim_(static_cast<int>(rope.shape[1])) {}
+void CacheRows::store(const std::byte* latent, const std::byte* rope, StoredToken token) const {
+  store_block_scales(latent, token);
+  store(layout_.latent, latent, token);
+  store(layout_.rope, rope, token);
+}
 
-void CacheRows::store(const std::byte* latent, const std::byte* rope, std::byte* row) const {
-  if (format_ == CacheFormat::native) {
-    copy(latent, rope_offset_, row);
-    copy(rope, rope_dim_ * element_bytes(dtype_), row + rope_offset_);
-  } else if (format_ == CacheFormat::fp8) {
-    quantise(latent, latent_dim_, row, nullptr);
-    quantise(rope, rope_dim_, row + rope_offset_, nullptr);
-  } else {
-    quantise(latent, latent_dim_, row, row + latent_dim_);
-    convert(model_, rope, rope_dim_, bfloat16_, row + rope_offset_);
+void CacheRows::load(StoredToken token, std::byte* latent, std::byte* rope) const {
+  load(layout_.latent, token, latent);
+  load(layout_.rope, token, rope);
+}
+
+int CacheRows::run_at(const Segment& segment, int first) const {
+  const int in_block =
+      layout_.blocks == 0 ? kChunk : layout_.block_values - first % layout_.block_values;
+  return std::min({kChunk, in_block, segment.values - first});
+}
+
+void CacheRows::store_block_scales(const std::byte* latent, StoredToken token) const {
+  Chunk values{};
+  for (int block = 0, first = 0; block < layout_.blocks; ++block) {
+    float largest = 0;
+    while (first < std::min((block + 1) * layout_.block_values, layout_.latent.values)) {
+      const int count = run_at(layout_.latent, first);
+      model_.load(latent, first, count, values.data());
+      // In this order std::max passes over NaN.
+      for (int i = 0; i < count; ++i) largest = std::max(largest, std::abs(values[i]));
+      first += count;
+    }
+    layout_.store_scale(block, largest, token.scales);
   }
 }
 
-void CacheRows::load(const std::byte* row, std::byte* latent, std::byte* rope) const {
-  if (format_ == CacheFormat::native) {
-    copy(row, rope_offset_, latent);
-    copy(row + rope_offset_, rope_dim_ * element_bytes(dtype_), rope);
-  } else if (format_ == CacheFormat::fp8) {
-    dequantise(row, nullptr, latent_dim_, latent);
-    dequantise(row + rope_offset_, nullptr, rope_dim_, rope);
-  } else {
-    dequantise(row, row + latent_dim_, latent_dim_, latent);
-    convert(bfloat16_, row + rope_offset_, rope_dim_, model_, rope);
-  }
-}
-
-void CacheRows::quantise(const std::byte* values, int size, std::byte* codes,
-                         std::byte* scales) const {
-  Chunk block{};
-  for (int first = 0; first < size; first += kValuesPerScale) {
-    const int count = std::min(kValuesPerScale, size - first);
-    model_.load(values, first, count, block.data());
-    const float scale = scales != nullptr ? block_scale(block, count) : scale_;
-    if (scales != nullptr)
-      std::memcpy(scales + sizeof scale * (first / kValuesPerScale), &scale, sizeof scale);
+void CacheRows::store(const Segment& segment, const std::byte* values, StoredToken token) const {
+  std::byte* const stored = token.row + segment.offset;
+  if (segment.type == dtype_) return copy(values, segment.bytes(), stored);
+  if (!segment.is_e4m3())
+    return convert(model_, values, segment.values, Converter(segment.type), stored);
+  Chunk run{};
+  for (int first = 0, count = 0; first < segment.values; first += count) {
+    count = run_at(segment, first);
+    model_.load(values, first, count, run.data());
+    const float scale = layout_.scale_of(first, token.scales, scale_);
     const float divisor = scale == 0 ? 1 : scale;
 #pragma omp simd
-    for (int i = 0; i < count; ++i) codes[first + i] = to_e4m3(block[i] / divisor);
+    for (int i = 0; i < count; ++i) stored[first + i] = to_e4m3(run[i] / divisor);
   }
 }
 
-void CacheRows::dequantise(const std::byte* codes, const std::byte* scales, int size,
-                           std::byte* values) const {
-  Chunk block{};
-  for (int first = 0; first < size; first += kValuesPerScale) {
-    const int count = std::min(kValuesPerScale, size - first);
-    float scale = scale_;
-    if (scales != nullptr)
-      std::memcpy(&scale, scales + sizeof scale * (first / kValuesPerScale), sizeof scale);
-    model_.load_e4m3(codes + first, scale, count, block.data());
-    model_.store(block, values, first, count);
+void CacheRows::load(const Segment& segment, StoredToken token, std::byte* values) const {
+  const std::byte* const stored = token.row + segment.offset;
+  if (segment.type == dtype_) return copy(stored, segment.bytes(), values);
+  if (!segment.is_e4m3())
+    return convert(Converter(segment.type), stored, segment.values, model_, values);
+  Chunk run{};
+  for (int first = 0, count = 0; first < segment.values; first += count) {
+    count = run_at(segment, first);
+    model_.load_e4m3(stored + first, layout_.scale_of(first, token.scales, scale_), count,
+                     run.data());
+    model_.store(run, values, first, count);
   }
 }
 

@@ -1,35 +1,32 @@
-// Between a token's two parts, in the model's dtype, and its row in a cache of any format.
+// Between a token's two parts, in the model's dtype, and its place in a cache of any format.
 #pragma once
 
 #include <cstddef>
 
 #include "backends/cpu/converter.hpp"
+#include "backends/interface/cache.hpp"
 
 namespace latentia::detail::cpu {
 
 class CacheRows {
  public:
-  // `latent` and `rope` give the dtype and the sizes. `scale` is for CacheFormat::fp8 alone.
-  CacheRows(CacheFormat format, const float* scale, const TensorView& latent,
-            const TensorView& rope);
+  CacheRows(const Cache& cache, DType dtype)
+      : layout_(cache.layout), scale_(cache.whole_scale()), dtype_(dtype) {}
 
-  void store(const std::byte* latent, const std::byte* rope, std::byte* row) const;
-  void load(const std::byte* row, std::byte* latent, std::byte* rope) const;
+  void store(const std::byte* latent, const std::byte* rope, StoredToken token) const;
+  void load(StoredToken token, std::byte* latent, std::byte* rope) const;
 
  private:
-  // With `scales`, each block of values has a scale of its own there.
-  void quantise(const std::byte* values, int size, std::byte* codes, std::byte* scales) const;
-  void dequantise(const std::byte* codes, const std::byte* scales, int size,
-                  std::byte* values) const;
+  void store(const Segment& segment, const std::byte* values, StoredToken token) const;
+  void load(const Segment& segment, StoredToken token, std::byte* values) const;
+  void store_block_scales(const std::byte* latent, StoredToken token) const;
+  // How many values from `first` on fit a chunk and share a scale.
+  [[nodiscard]] int run_at(const Segment& segment, int first) const;
 
-  CacheFormat format_;
+  CacheLayout layout_;
   float scale_;
   DType dtype_;
-  int latent_dim_;
-  int rope_dim_;
-  std::ptrdiff_t rope_offset_ = rope_offset(format_, dtype_, latent_dim_);
   Converter model_{dtype_};
-  Converter bfloat16_{DType::bfloat16};
 };
 
 }  // namespace latentia::detail::cpu

@@ -6,14 +6,13 @@
 #include <cstdint>
 #include <optional>
 
-#include "latentia/config.hpp"
+#include "formats/layout.hpp"
 
 namespace latentia::detail::cpu {
 
 constexpr int kMaxLanes = 16;
 constexpr int kMaxBlockKeys = 128;
 constexpr int kMaxTileRows = 128;
-constexpr int kValuesPerScale = 128;  // In CacheFormat::fp8_block.
 
 constexpr int ceil_div(int value, int step) { return value / step + (value % step != 0 ? 1 : 0); }
 constexpr int round_up(int value, int step) { return ceil_div(value, step) * step; }
@@ -21,19 +20,6 @@ constexpr int round_up(int value, int step) { return ceil_div(value, step) * ste
 // An odd number of cache lines, so that the rows of a column spread over all of the cache's sets.
 constexpr std::ptrdiff_t padded_stride(int cells) {
   return std::ptrdiff_t{ceil_div(cells, kMaxLanes) | 1} * kMaxLanes;
-}
-
-// Where the rotary part starts in a cache row, in bytes.
-constexpr std::ptrdiff_t rope_offset(CacheFormat format, DType dtype, int latent_dim) {
-  if (format == CacheFormat::native) return latent_dim * element_bytes(dtype);
-  if (format == CacheFormat::fp8) return latent_dim;
-  return latent_dim + ceil_div(latent_dim, kValuesPerScale) * element_bytes(DType::float32);
-}
-
-// How the rotary part is stored; uint8 stands for e4m3.
-constexpr DType rope_dtype(CacheFormat format, DType dtype) {
-  if (format == CacheFormat::native) return dtype;
-  return format == CacheFormat::fp8 ? DType::uint8 : DType::bfloat16;
 }
 
 // Queries and keys come in two parts: the latent (or per-head) part, then the rotary part.
@@ -44,7 +30,7 @@ struct HeadShape {
   int value_dim = 0;
   bool value_is_content = false;  // The absorbed form.
   float scale = 0;                // The softmax scale times log2(e).
-  CacheFormat key_format = CacheFormat::native;
+  CacheLayout key_layout;
   bool in_pairs = false;  // Whether a cell holds two values.
 
   [[nodiscard]] constexpr int key_dim() const { return content_dim + rope_dim; }
@@ -56,14 +42,15 @@ struct HeadShape {
 struct Row {
   const std::byte* content;
   const std::byte* rope;
-  const std::byte* value;  // Keys only.
+  const std::byte* value;   // Keys only.
+  const std::byte* scales;  // Cached keys only.
 };
 
 struct KeyBlock {
   int first = 0;    // The position of rows[0] in its request.
   int end = 0;      // The position of the next block.
   int count = 0;    // Less than end - first where a list of slots has gaps.
-  float scale = 1;  // For CacheFormat::fp8.
+  float scale = 1;  // For Scaling::per_cache.
   std::array<Row, kMaxBlockKeys> rows;
 };
 

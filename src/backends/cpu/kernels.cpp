@@ -1,8 +1,7 @@
 #include "backends/cpu/kernels.hpp"
 
+#include <functional>
 #include <numbers>
-#include <type_traits>
-#include <utility>
 
 #include "backends/cpu/access.hpp"
 #include "backends/cpu/processor.hpp"
@@ -13,15 +12,16 @@ namespace latentia::detail {
 namespace cpu {
 namespace {
 
-Row cache_key(const std::byte* row, const Config& config) {
-  return {.content = row,
-          .rope = row + rope_offset(config.cache_format, config.dtype, config.latent_dim),
-          .value = row};
+Row cache_key(const Cache& cache, StoredToken token) {
+  return {.content = token.row,
+          .rope = token.row + cache.layout.rope.offset,
+          .value = token.row,
+          .scales = token.scales};
 }
 
 class PagedKeys final : public KeySource {
  public:
-  PagedKeys(const Batch& batch, const TensorView& cache, const KernelContext& context)
+  PagedKeys(const Batch& batch, const Cache& cache, const KernelContext& context)
       : pages_{cache, batch.block_table}, lengths_(batch.kv_lens), context_(context) {}
 
   [[nodiscard]] int count(int request) const override {
@@ -35,7 +35,7 @@ class PagedKeys final : public KeySource {
 
   void locate(int request, int /*head*/, KeyBlock& block) const override {
     for (int i = 0; i < block.count; ++i) {
-      block.rows[i] = cache_key(pages_.row(request, block.first + i), context_.config);
+      block.rows[i] = cache_key(pages_.cache, pages_.token(request, block.first + i));
     }
   }
 
@@ -56,21 +56,19 @@ class ListedKeys final : public KeySource {
   }
 
   void locate(int token, int /*head*/, KeyBlock& block) const override {
-    const int page_size = context_.config.page_size;
     block.count = 0;
     for (int position = block.first; position < block.end; ++position) {
       const int slot = element<std::int32_t>(indices_, token, position);
-      if (slot >= cache_.shape[0] * page_size) {
+      if (slot >= cache_.slots()) {
         report(context_.fault, FaultKind::slot, token, slot);
       } else if (slot >= 0) {
-        block.rows[block.count++] =
-            cache_key(address(cache_, slot / page_size, slot % page_size), context_.config);
+        block.rows[block.count++] = cache_key(cache_, cache_.at_slot(slot));
       }
     }
   }
 
  private:
-  const TensorView& cache_;
+  const Cache& cache_;
   const TensorView& indices_;
   const KernelContext& context_;
 };
@@ -106,15 +104,14 @@ HeadShape head_shape(const Variant& variant, const Config& config, bool absorbed
           .value_dim = absorbed ? config.latent_dim : config.value_dim,
           .value_is_content = absorbed,
           .scale = static_cast<float>(config.softmax_scale * std::numbers::log2e),
-          .key_format = absorbed ? config.cache_format : CacheFormat::native,
+          .key_layout = absorbed ? layout_of(config)
+                                 : CacheLayout(format_of(CacheFormat::native), config.dtype,
+                                               config.nope_dim, config.rope_dim),
           .in_pairs = variant.bfloat16_only};
 }
 
 class Decode final : public DecodeKernel {
  public:
-  using Interface = DecodeKernel;
-  static constexpr bool kAbsorbed = true;
-
   Decode(const Variant& variant, const KernelContext& context)
       : context_(context),
         scheduler_(*variant.instructions, head_shape(variant, context.config, true), context) {}
@@ -125,10 +122,20 @@ class Decode final : public DecodeKernel {
   void decode(const Batch& batch, const DecodeArgs& args, Stream /*stream*/) override {
     const PagedKeys keys(batch, args.cache, context_);
     scheduler_.run({args.q_latent, args.q_rope, batch.q_indptr, args.out, args.lse, batch.causal,
-                    keys, batch.tree_mask, key_scale(args)});
+                    keys, batch.tree_mask, args.cache.whole_scale()});
   }
 
-  // A plan keeps nothing in the scratch, so this may use it.
+ private:
+  KernelContext context_;
+  Scheduler scheduler_;
+};
+
+class Sparse final : public SparseKernel {
+ public:
+  Sparse(const Variant& variant, const KernelContext& context)
+      : context_(context),
+        scheduler_(*variant.instructions, head_shape(variant, context.config, true), context) {}
+
   void sparse(const SparseArgs& args, Stream /*stream*/) override {
     const DecodeArgs& step = args.decode;
     const ListedKeys keys(args, context_);
@@ -138,21 +145,16 @@ class Decode final : public DecodeKernel {
                     .lse = step.lse,
                     .causal = false,
                     .keys = keys,
-                    .key_scale = key_scale(step)});
+                    .key_scale = step.cache.whole_scale()});
   }
 
  private:
-  static float key_scale(const DecodeArgs& args) { return args.scale != nullptr ? *args.scale : 1; }
-
   KernelContext context_;
   Scheduler scheduler_;
 };
 
 class Prefill final : public PrefillKernel {
  public:
-  using Interface = PrefillKernel;
-  static constexpr bool kAbsorbed = false;
-
   Prefill(const Variant& variant, const KernelContext& context)
       : fault_(context.fault),
         scheduler_(*variant.instructions, head_shape(variant, context.config, false), context) {}
@@ -169,8 +171,7 @@ class Prefill final : public PrefillKernel {
   Scheduler scheduler_;
 };
 
-std::optional<std::string> refusal(const Variant& variant, bool reads_cache, const Config& config,
-                                   const DeviceInfo& device) {
+Refusal limits(const Variant& variant, const Config& config, const DeviceInfo& device) {
   if (device.device.type != DeviceType::cpu) {
     return message("device is ", name_of(device.device), "; it must be cpu");
   }
@@ -178,46 +179,42 @@ std::optional<std::string> refusal(const Variant& variant, bool reads_cache, con
   if (variant.bfloat16_only && config.dtype != DType::bfloat16) {
     return message("dtype is ", name_of(config.dtype), "; it must be bfloat16");
   }
-  // Rounding a scaled value to bfloat16 would miss the error bound at large logits.
-  if (variant.bfloat16_only && reads_cache && config.cache_format != CacheFormat::native) {
-    return message("cache_format is '", name_of(config.cache_format), "'; it must be 'native'");
-  }
   return std::nullopt;
 }
 
-template <class Kernel, std::size_t kIndex>
-KernelEntry<typename Kernel::Interface> entry() {
-  return {
-      .name = Kernel::kAbsorbed ? variants()[kIndex].decode_name : variants()[kIndex].prefill_name,
-      .backend = "cpu",
-      .refusal =
-          [](const Config& config, const DeviceInfo& device) {
-            return refusal(variants()[kIndex], Kernel::kAbsorbed, config, device);
-          },
-      .scratch_bytes =
-          [](const Config& config, const DeviceInfo& device) {
-            return Scheduler::scratch_bytes(
-                head_shape(variants()[kIndex], config, Kernel::kAbsorbed), device);
-          },
-      .create = [](const KernelContext& context) -> std::unique_ptr<typename Kernel::Interface> {
-        return std::make_unique<Kernel>(variants()[kIndex], context);
-      }};
-}
-
-template <class Kernel, std::size_t... kIndices>
-auto entries(std::index_sequence<kIndices...> /*variants*/) {
-  return std::vector{entry<Kernel, kIndices>()...};
+template <class Implementation>
+KernelEntry entry(const Variant& variant, Operation operation, FeatureSet features) {
+  const bool absorbed = operation != Operation::prefill;
+  // Rounding a scaled value to bfloat16 would miss the error bound at large logits.
+  const bool native_only = absorbed && variant.bfloat16_only;
+  return {.traits = {.name = absorbed ? variant.decode_name : variant.prefill_name,
+                     .backend = "cpu",
+                     .operation = operation,
+                     .formats = native_only ? FormatSet{CacheFormat::native} : kEveryFormat,
+                     .features = features | FeatureSet{Feature::batch_invariant}},
+          .limits = std::bind_front(limits, variant),
+          .scratch_bytes =
+              [=](const Config& config, const DeviceInfo& device) {
+                return Scheduler::scratch_bytes(head_shape(variant, config, absorbed), device);
+              },
+          .create =
+              [=](const KernelContext& context) {
+                return std::make_unique<Implementation>(variant, context);
+              }};
 }
 
 }  // namespace
 }  // namespace cpu
 
-std::vector<DecodeEntry> cpu_decode_entries() {
-  return cpu::entries<cpu::Decode>(std::make_index_sequence<cpu::kVariantCount>());
-}
-
-std::vector<PrefillEntry> cpu_prefill_entries() {
-  return cpu::entries<cpu::Prefill>(std::make_index_sequence<cpu::kVariantCount>());
+std::vector<KernelEntry> cpu_entries() {
+  using namespace cpu;
+  std::vector<KernelEntry> entries;
+  for (const Variant& variant : variants()) {
+    entries.push_back(entry<Decode>(variant, Operation::decode, {Feature::tree_mask}));
+    entries.push_back(entry<Sparse>(variant, Operation::sparse, {}));
+    entries.push_back(entry<Prefill>(variant, Operation::prefill, {}));
+  }
+  return entries;
 }
 
 }  // namespace latentia::detail

@@ -8,8 +8,7 @@
 
 namespace latentia::detail {
 
-std::vector<DecodeEntry> cpu_decode_entries();
-std::vector<PrefillEntry> cpu_prefill_entries();
+std::vector<KernelEntry> cpu_entries();
 const DeviceOps& cpu_ops();
 
 }  // namespace latentia::detail

@@ -46,9 +46,8 @@ class Prefetcher {
 
   const HeadShape& shape_;
   const KeyBlock& block_;
-  std::int64_t content_bytes_ = rope_offset(shape_.key_format, shape_.dtype, shape_.content_dim);
-  std::int64_t rope_bytes_ =
-      shape_.rope_dim * element_bytes(rope_dtype(shape_.key_format, shape_.dtype));
+  std::int64_t content_bytes_ = shape_.key_layout.rope.offset;
+  std::int64_t rope_bytes_ = shape_.key_layout.rope.bytes();
   int next_ = 0;
   int keys_per_step_ = 0;
 };

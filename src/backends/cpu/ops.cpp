@@ -96,10 +96,10 @@ void rotate(const FusedAppendArgs& args, const Converter& convert, std::int64_t 
 // Fills rows `begin` to `end`, with zeros where `key_row` gives null. Called by a whole team.
 template <class KeyRow>
 void gather_rows(const GatherArgs& args, std::int64_t begin, std::int64_t end, KeyRow key_row) {
-  const CacheRows rows(args.format, args.scale, args.latent, args.rope);
+  const CacheRows rows(args.cache, args.latent.dtype);
 #pragma omp for schedule(static) nowait
   for (std::int64_t row = begin; row < end; ++row) {
-    if (const std::byte* key = key_row(row)) {
+    if (const StoredToken key = key_row(row); key.row != nullptr) {
       rows.load(key, address(args.latent, row), address(args.rope, row));
     } else {
       std::fill_n(address(args.latent, row), row_bytes(args.latent), std::byte{});
@@ -138,19 +138,19 @@ class CpuOps final : public HostOps {
   void append(const AppendArgs& args, FaultWord* fault, Stream /*stream*/) const override {
     constexpr int kSlotsTogether = 16;
     const std::int64_t tokens = args.latent.shape[0];
-    const std::int64_t page_size = args.cache.shape[1];
-    const CacheRows rows(args.format, args.scale, args.latent, args.rope);
-#pragma omp parallel if (is_worth_threads(tokens, row_bytes(args.cache)))
+
+    const CacheRows rows(args.cache, args.latent.dtype);
+#pragma omp parallel if (is_worth_threads(tokens, args.cache.layout.token_bytes()))
     for (std::int64_t token = 0, threads = omp_get_num_threads(), thread = omp_get_thread_num();
          token < tokens; ++token) {
       const std::int64_t slot = index_at(args.slots, token);
       if (slot < 0 || slot / kSlotsTogether % threads != thread) continue;
-      if (slot >= args.cache.shape[0] * page_size) {
+      if (slot >= args.cache.slots()) {
         report(fault, FaultKind::slot, token, slot);
         continue;
       }
       rows.store(address(args.latent, token), address(args.rope, token),
-                 address(args.cache, slot / page_size, slot % page_size));
+                 args.cache.at_slot(static_cast<int>(slot)));
     }
   }
 
@@ -158,7 +158,7 @@ class CpuOps final : public HostOps {
     const Converter convert(args.append.latent.dtype);
     const std::int64_t tokens = args.append.latent.shape[0];
     const std::int64_t bytes =
-        row_bytes(args.append.cache) + args.q_rope.shape[1] * row_bytes(args.q_rope);
+        args.append.cache.layout.token_bytes() + args.q_rope.shape[1] * row_bytes(args.q_rope);
 #pragma omp parallel for if (is_worth_threads(tokens, bytes))
     for (std::int64_t token = 0; token < tokens; ++token) {
       normalise(args, convert, token);
@@ -170,8 +170,8 @@ class CpuOps final : public HostOps {
   void gather(const GatherArgs& args, FaultWord* fault, Stream /*stream*/) const override {
     const PagedCache pages{args.cache, args.block_table};
     const std::int64_t rows = args.latent.shape[0];
-    const auto no_key = [](std::int64_t) -> const std::byte* { return nullptr; };
-#pragma omp parallel if (is_worth_threads(rows, row_bytes(args.cache)))
+    const auto no_key = [](std::int64_t) { return StoredToken{}; };
+#pragma omp parallel if (is_worth_threads(rows, args.cache.layout.token_bytes()))
     {
       int covered = 0;  // Where two requests claim a row, the first keeps it.
       for (int request = 0; request < args.starts.shape[0]; ++request) {
@@ -182,7 +182,7 @@ class CpuOps final : public HostOps {
         if (!pages.check(request, start, start + range->end - range->begin, fault)) continue;
         gather_rows(args, covered, range->begin, no_key);
         gather_rows(args, std::max(covered, range->begin), range->end, [&](std::int64_t row) {
-          return pages.row(request, start + row - range->begin);
+          return pages.token(request, start + row - range->begin);
         });
         covered = range->end;
       }
@@ -200,8 +200,8 @@ class CpuOps final : public HostOps {
       const std::int64_t end = start + static_cast<std::int64_t>(std::bit_width(accepted));
       if (accepted == 0 || !pages.check(request, start, end, fault)) continue;
       for (std::int64_t kept = start; accepted != 0; accepted &= accepted - 1, ++kept) {
-        std::memmove(pages.row(request, kept),
-                     pages.row(request, start + std::countr_zero(accepted)), row_bytes(args.cache));
+        copy_token(args.cache, pages.token(request, start + std::countr_zero(accepted)),
+                   pages.token(request, kept));
       }
     }
   }

@@ -20,20 +20,17 @@ struct FloatCells {
   }
 
   static void pack_key(const HeadShape& shape, const Row& row, float scale, float* cells) {
-    if (shape.key_format == CacheFormat::native) {
-      pack_row(shape, row, cells);
-    } else if (shape.key_format == CacheFormat::fp8) {
-      Vectors::widen_e4m3(row.content, scale, shape.key_dim(), cells);
-    } else {
-      for (int first = 0; first < shape.content_dim; first += kValuesPerScale) {
-        const std::byte* scales = row.content + shape.content_dim;
-        Vectors::widen_e4m3(
-            row.content + first,
-            Vectors::template load<float>(scales + sizeof(float) * (first / kValuesPerScale)),
-            std::min(kValuesPerScale, shape.content_dim - first), cells + first);
+    const CacheLayout& layout = shape.key_layout;
+    const auto widen = [&](const Segment& segment, const std::byte* stored, float* to) {
+      if (!segment.is_e4m3()) return Vectors::widen(stored, segment.type, segment.values, to);
+      const int run = layout.blocks == 0 ? segment.values : layout.block_values;
+      for (int first = 0; first < segment.values; first += run) {
+        Vectors::widen_e4m3(stored + first, layout.scale_of(first, row.scales, scale),
+                            std::min(run, segment.values - first), to + first);
       }
-      Vectors::widen(row.rope, DType::bfloat16, shape.rope_dim, cells + shape.content_dim);
-    }
+    };
+    widen(layout.latent, row.content, cells);
+    widen(layout.rope, row.rope, cells + shape.content_dim);
   }
 
   // Returns the packed values, and sets `stride` to the distance between their rows. In the

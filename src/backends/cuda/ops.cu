@@ -135,20 +135,16 @@ class CudaOps final : public DeviceOps {
   }
 
   void gather(const GatherArgs& args, FaultWord* fault, Stream stream) const override {
-    const GatherParams params{
-        .cache = Strided<const std::byte>(args.cache),
-        .block_table = Strided<const int>(args.block_table),
-        .starts = Strided<const int>(args.starts),
-        .kv_indptr = Strided<const int>(args.kv_indptr),
-        .latent = Strided<Chunk>(args.latent),
-        .rope = Strided<Chunk>(args.rope),
-        .rows = args.latent.shape[0],
-        .pages = args.cache.shape[0],
-        .table_width = args.block_table.shape[1],
-        .requests = static_cast<int>(args.starts.shape[0]),
-        .page_size = static_cast<int>(args.cache.shape[1]),
-        .layout = {args.format, row_chunks(args.latent), row_chunks(args.rope), args.scale},
-        .fault = fault};
+    const GatherParams params{.cache = args.cache,
+                              .block_table = Strided<const int>(args.block_table),
+                              .starts = Strided<const int>(args.starts),
+                              .kv_indptr = Strided<const int>(args.kv_indptr),
+                              .latent = Strided<Chunk>(args.latent),
+                              .rope = Strided<Chunk>(args.rope),
+                              .rows = args.latent.shape[0],
+                              .table_width = args.block_table.shape[1],
+                              .requests = static_cast<int>(args.starts.shape[0]),
+                              .fault = fault};
     // Even with no rows, one block checks the ranges.
     const dim3 blocks = blocks_for(std::max<std::int64_t>(params.rows, 1), kGatherRows);
     const auto kernel =
@@ -157,18 +153,13 @@ class CudaOps final : public DeviceOps {
   }
 
   void keep_accepted(const KeepAcceptedArgs& args, FaultWord* fault, Stream stream) const override {
-    using Word = KeepAcceptedParams::Word;
     const std::int64_t requests = args.starts.shape[0];
     if (requests == 0) return;
-    const std::int64_t row_bytes = args.cache.shape[2] * element_bytes(args.cache.dtype);
-    const KeepAcceptedParams params{.cache = Strided<Word>(args.cache),
+    const KeepAcceptedParams params{.cache = args.cache,
                                     .block_table = Strided<const int>(args.block_table),
                                     .starts = Strided<const int>(args.starts),
                                     .accepted = Strided<const std::uint64_t>(args.accepted),
-                                    .pages = args.cache.shape[0],
                                     .table_width = args.block_table.shape[1],
-                                    .page_size = static_cast<int>(args.cache.shape[1]),
-                                    .row_words = static_cast<int>(row_bytes / sizeof(Word)),
                                     .fault = fault};
     launch(keep_accepted_kernel, {blocks_for(requests, 1), kKeepThreads}, params, stream);
   }

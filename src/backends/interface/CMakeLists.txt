@@ -1,1 +1,1 @@
-latentia_sources(interface current_device.cpp)
+latentia_sources(interface current_device.cpp entry.cpp)

@@ -9,12 +9,10 @@
 namespace latentia::detail {
 
 struct AppendArgs {
-  TensorView cache;   // [pages, page_size, row]; uint8 in the FP8 formats
+  Cache cache;
   TensorView latent;  // [T, latent]
   TensorView rope;    // [T, rope]
   TensorView slots;   // [T] int32 or int64; negative ones are skipped
-  CacheFormat format = CacheFormat::native;
-  const float* scale = nullptr;  // On the device; for CacheFormat::fp8 alone.
 };
 
 // Normalises the latent and rotates both rotary parts, all in place, and appends the results.
@@ -32,20 +30,18 @@ struct FusedAppendArgs {
 // Request b's keys from starts[b] on fill rows kv_indptr[b] to kv_indptr[b + 1]. Rows that get no
 // key are zeroed.
 struct GatherArgs {
-  TensorView cache;        // [pages, page_size, row]
+  Cache cache;
   TensorView block_table;  // [B, W] int32
   TensorView starts;       // [B] int32
   TensorView kv_indptr;    // [B + 1] int32
   TensorView latent;       // [S, latent]
   TensorView rope;         // [S, rope]
-  CacheFormat format = CacheFormat::native;
-  const float* scale = nullptr;
 };
 
 // Request b's keys from starts[b] on are a tree's tokens. Those whose bits are set in accepted[b]
 // move to the front, in order, byte for byte.
 struct KeepAcceptedArgs {
-  TensorView cache;        // [pages, page_size, row], in any format
+  Cache cache;
   TensorView block_table;  // [B, W] int32
   TensorView starts;       // [B] int32
   TensorView accepted;     // [B] int64

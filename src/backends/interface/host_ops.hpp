@@ -10,6 +10,12 @@
 
 namespace latentia::detail {
 
+// Byte for byte.
+inline void copy_token(const Cache& cache, StoredToken from, StoredToken to) {
+  std::memmove(to.row, from.row, cache.layout.row_bytes);
+  std::memmove(to.scales, from.scales, cache.layout.scale_plane_bytes);
+}
+
 class HostOps : public DeviceOps {
  public:
   [[nodiscard]] DeviceInfo info(int /*index*/) const override {

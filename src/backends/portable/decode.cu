@@ -2,6 +2,7 @@
 #include <algorithm>
 #include <array>
 
+#include "backends/cuda/decode_planner.cuh"
 #include "backends/cuda/ptx/launch.cuh"
 #include "backends/portable/decode_kernel.cuh"
 #include "backends/portable/kernels.hpp"
@@ -11,11 +12,11 @@ namespace latentia::detail {
 namespace gpu::portable {
 namespace {
 
-using Kernel = void (*)(DecodeParams);
+using Function = void (*)(DecodeParams);
 
 struct Variant {
   int latent, rope;
-  Kernel bfloat16, float16;
+  Function bfloat16, float16;
 };
 
 template <int kLatent, int kRope>
@@ -34,7 +35,7 @@ const Variant* find_variant(const Config& config) {
   return nullptr;
 }
 
-std::optional<std::string> refusal(const Config& config, const DeviceInfo& device) {
+Refusal limits(const Config& config, const DeviceInfo& device) {
   if (auto reason = common_refusal(config, device)) return reason;
   if (find_variant(config) != nullptr) return std::nullopt;
   return message("(latent_dim, rope_dim) is (", config.latent_dim, ", ", config.rope_dim,
@@ -58,30 +59,14 @@ WorkShape work_shape(const Config& config, const DeviceInfo& device, int rows) {
       .piece_cost = kPieceCost};
 }
 
-template <int kRows>
-class PortableDecode final : public DecodeKernel {
+// What decode and sparse attention have in common: a kernel for `rows` rows, and its planner.
+class Launcher {
  public:
-  static DecodeEntry entry(std::string_view name) {
-    return {name,
-            "portable",
-            refusal,
-            [](const Config& config, const DeviceInfo& device) {
-              return DecodePlanner::scratch_bytes(config, work_shape(config, device, kRows));
-            },
-            [](const KernelContext& context) -> std::unique_ptr<DecodeKernel> {
-              return std::make_unique<PortableDecode>(
-                  context, work_shape(context.config, context.device, kRows));
-            },
-            [](const Config& config, const DeviceInfo& device) {
-              return DecodePlanner::sparse_scratch_bytes(config, work_shape(config, device, kRows));
-            }};
-  }
-
-  PortableDecode(const KernelContext& context, const WorkShape& work)
+  Launcher(const KernelContext& context, const WorkShape& work)
       : planner_(context, work),
         shape_{.blocks = static_cast<unsigned>(work.partitions),
-               .threads = decode_threads(kRows),
-               .shared_bytes = shared_bytes(context.config, kRows),
+               .threads = decode_threads(work.unit_rows),
+               .shared_bytes = shared_bytes(context.config, work.unit_rows),
                .start_early = can_start_early(context.device)} {
     const Variant& variant = *find_variant(context.config);
     kernel_ = context.config.dtype == DType::bfloat16 ? variant.bfloat16 : variant.float16;
@@ -89,34 +74,82 @@ class PortableDecode final : public DecodeKernel {
     load_kernel(kernel_, shared_bytes(context.config, kMostDecodeRows));
   }
 
-  void plan(const Batch& batch, Stream stream) override { planner_.plan(batch, stream); }
+  [[nodiscard]] const DecodePlanner& planner() const { return planner_; }
 
-  void decode(const Batch& batch, const DecodeArgs& args, Stream stream) override {
-    run(planner_.params(batch, args), stream);
-  }
-
-  void sparse(const SparseArgs& args, Stream stream) override {
-    run(planner_.plan_sparse(args, stream), stream);
-  }
-
- private:
-  void run(const DecodeParams& params, Stream stream) const {
+  void attend(const DecodeParams& params, Stream stream) const {
     launch(kernel_, shape_, params, stream);
     planner_.finish(params, stream);
   }
 
+ private:
   DecodePlanner planner_;
   LaunchShape shape_;
-  Kernel kernel_;
+  Function kernel_;
 };
+
+class PortableDecode final : public DecodeKernel {
+ public:
+  static constexpr Operation kOperation = Operation::decode;
+  static constexpr FeatureSet kFeatures{Feature::batch_invariant, Feature::tree_mask};
+  static constexpr auto scratch_bytes = DecodePlanner::scratch_bytes;
+
+  PortableDecode(const KernelContext& context, const WorkShape& work) : launcher_(context, work) {}
+
+  void plan(const Batch& batch, Stream stream) override { launcher_.planner().plan(batch, stream); }
+
+  void decode(const Batch& batch, const DecodeArgs& args, Stream stream) override {
+    launcher_.attend(launcher_.planner().params(batch, args), stream);
+  }
+
+ private:
+  Launcher launcher_;
+};
+
+class PortableSparse final : public SparseKernel {
+ public:
+  static constexpr Operation kOperation = Operation::sparse;
+  static constexpr FeatureSet kFeatures{Feature::batch_invariant};
+  static constexpr auto scratch_bytes = DecodePlanner::sparse_scratch_bytes;
+
+  PortableSparse(const KernelContext& context, const WorkShape& work) : launcher_(context, work) {}
+
+  void sparse(const SparseArgs& args, Stream stream) override {
+    launcher_.attend(launcher_.planner().plan_sparse(args, stream), stream);
+  }
+
+ private:
+  Launcher launcher_;
+};
+
+template <class Implementation>
+KernelEntry entry(std::string_view name, int rows) {
+  return {.traits = {.name = name,
+                     .backend = "portable",
+                     .operation = Implementation::kOperation,
+                     .formats = {CacheFormat::native, CacheFormat::fp8, CacheFormat::fp8_block},
+                     .features = Implementation::kFeatures,
+                     .tile_rows = rows},
+          .limits = limits,
+          .scratch_bytes =
+              [rows](const Config& config, const DeviceInfo& device) {
+                return Implementation::scratch_bytes(config, work_shape(config, device, rows));
+              },
+          .create =
+              [rows](const KernelContext& context) {
+                return std::make_unique<Implementation>(
+                    context, work_shape(context.config, context.device, rows));
+              }};
+}
 
 }  // namespace
 }  // namespace gpu::portable
 
-std::vector<DecodeEntry> portable_decode_entries() {
-  using gpu::portable::PortableDecode;
-  return {PortableDecode<32>::entry("portable_decode_32"),
-          PortableDecode<64>::entry("portable_decode_64")};
+std::vector<KernelEntry> portable_decode_entries() {
+  using namespace gpu::portable;
+  return {entry<PortableDecode>("portable_decode_32", 32),
+          entry<PortableDecode>("portable_decode_64", 64),
+          entry<PortableSparse>("portable_decode_32", 32),
+          entry<PortableSparse>("portable_decode_64", 64)};
 }
 
 }  // namespace latentia::detail

@@ -1,4 +1,4 @@
-// Decode on mma.sync. A block follows one partition's list of pieces (cuda/decode_plan.cuh).
+// Decode on mma.sync. A block follows one partition's list of pieces (cuda/plan/piece.cuh).
 //
 // Tiles:     32 or 64 rows by 32 keys. Shared memory holds two stages of keys (72 KB at 512 + 64),
 //            which serve as the values too. There is no room for the queries; they stay in
@@ -45,7 +45,7 @@ class DecodeWarp {
         piece_(piece),
         pair_(warp / 2),
         side_(warp % 2),
-        open_limit_(warp_uniform(params.open_limit(piece, pair_ * kSquare))) {
+        open_limit_(warp_uniform(params.mask.open_limit(piece, pair_ * kSquare))) {
     load_queries(0);
     load_queries(1);
   }
@@ -53,7 +53,7 @@ class DecodeWarp {
   // `present` has a bit for each of the tile's keys that exists.
   __device__ void attend(const Stages& stages, int stage, int first_key, std::uint32_t present,
                          float4* mailboxes) {
-    const bool has_blocks = params_.format == CacheFormat::fp8_block;
+    const bool has_blocks = params_.products.format == CacheFormat::fp8_block;
     Scores scores;
     const auto keys = stages.tile(stage).keys(side_ * kSquare);
 #pragma unroll
@@ -73,11 +73,12 @@ class DecodeWarp {
     if (first_key + kDecodeKeys > open_limit_ || present != kAllLanes) {
 #pragma unroll
       for (int half = 0; half < 2; ++half) {
-        const KeySet hidden = params_.hidden_tokens(piece_, row(half));
-        scores.keep(half, present & params_.visible_keys(piece_, row(half), first_key, hidden));
+        const KeySet hidden = params_.mask.hidden_tokens(piece_, row(half));
+        scores.keep(half,
+                    present & params_.mask.visible_keys(piece_, row(half), first_key, hidden));
       }
     }
-    rows_.weigh(scores, params_.scale_log2 * cache_mantissa());
+    rows_.weigh(scores, params_.products.scale_log2 * cache_mantissa());
 
     const auto values = stages.tile(stage).values(side_ * kValueColumns);
 #pragma unroll
@@ -104,10 +105,10 @@ class DecodeWarp {
   __device__ void write_rows() {
 #pragma unroll
     for (int half = 0; half < 2; ++half) {
-      const bool valid = row(half) < params_.live_rows(piece_);
+      const bool valid = row(half) < params_.output.live_rows(piece_);
       const float lse = rows_.finish(half, cache_mantissa());
-      if (valid && side_ == 0 && quad_lane() == 0) *params_.lse_of(piece_, row(half)) = lse;
-      auto* out = reinterpret_cast<Chunk*>(params_.out_row(piece_, row(half)));
+      if (valid && side_ == 0 && quad_lane() == 0) *params_.output.lse_of(piece_, row(half)) = lse;
+      auto* out = reinterpret_cast<Chunk*>(params_.output.out_row(piece_, row(half)));
       rows_.output.store_rounded(half, out + side_ * kValueColumns / kChunkColumns, valid);
     }
   }
@@ -116,18 +117,20 @@ class DecodeWarp {
   [[nodiscard]] __device__ int row(int half) const { return pair_ * kSquare + row_of_half(half); }
 
   [[nodiscard]] __device__ float cache_mantissa() const {
-    return params_.format == CacheFormat::fp8 ? mantissa_of(__ldg(params_.cache_scale)) : 1;
+    return params_.products.format == CacheFormat::fp8
+               ? mantissa_of(__ldg(params_.products.cache_scale))
+               : 1;
   }
 
   // Straight into the layout of a left operand. Rows past the piece's last repeat it.
   __device__ void load_queries(int half) {
-    const int index = piece_.first_row + min(row(half), params_.live_rows(piece_) - 1);
+    const int index = piece_.first_row + min(row(half), params_.output.live_rows(piece_) - 1);
     const auto first_pair = [&](const RowTensor& tensor) {
-      return reinterpret_cast<const std::uint32_t*>(tensor.row(index, params_.heads)) +
+      return reinterpret_cast<const std::uint32_t*>(tensor.row(index, params_.products.heads)) +
              side_ * kSquare / 2 + quad_lane();
     };
-    const std::uint32_t* latent = first_pair(params_.q_latent);
-    const std::uint32_t* rope = first_pair(params_.q_rope);
+    const std::uint32_t* latent = first_pair(params_.products.q_latent);
+    const std::uint32_t* rope = first_pair(params_.products.q_rope);
 #pragma unroll
     for (int column = 0; column < kDepth; column += kStepColumns) {
       const std::uint32_t* pairs =
@@ -182,7 +185,7 @@ __global__ void __launch_bounds__(decode_threads(kMostDecodeRows), 1)
   int stage = 0;
   while (true) {
     if (threadIdx.x == 0) params.report_if_cut_short(*piece);
-    const int rows = warp_uniform(params.live_rows(*piece));
+    const int rows = warp_uniform(params.output.live_rows(*piece));
     if (rows > 0) {
       const bool has_rows = warp / 2 * kSquare < rows;
       const int begin = warp_uniform(piece->key_begin);
@@ -194,7 +197,7 @@ __global__ void __launch_bounds__(decode_threads(kMostDecodeRows), 1)
       for (int key = begin; key < end; key += kDecodeKeys) {
         finish_copies();
         const int ready = stage;
-        if (params.format == CacheFormat::native) {
+        if (params.products.format == CacheFormat::native) {
           stage ^= 1;
         } else {
           loader.widen();

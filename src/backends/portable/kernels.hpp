@@ -7,7 +7,7 @@
 
 namespace latentia::detail {
 
-std::vector<DecodeEntry> portable_decode_entries();
-std::vector<PrefillEntry> portable_prefill_entries();
+std::vector<KernelEntry> portable_decode_entries();
+std::vector<KernelEntry> portable_prefill_entries();
 
 }  // namespace latentia::detail

@@ -8,13 +8,14 @@
 #pragma once
 
 #include "backends/cuda/cache/cache_row.cuh"
-#include "backends/cuda/decode_plan.cuh"
+#include "backends/cuda/decode_params.cuh"
 #include "backends/portable/tile.cuh"
 
 namespace latentia::detail::gpu::portable {
 
 constexpr int kDecodeKeys = kWarpThreads;
-constexpr int kScaleColumns = RowLayout::kChunksPerScale * kChunkColumns;
+constexpr int kScaleColumns = format_of(CacheFormat::fp8_block).block_values;
+constexpr int kScaleChunks = kScaleColumns / kChunkColumns;
 
 __device__ inline float power_of(float scale) {
   return __uint_as_float(__float_as_uint(scale) & 0xff800000U);
@@ -27,9 +28,11 @@ __device__ inline float mantissa_of(float scale) {
 template <int kLatent, int kRope>
 struct alignas(kPanelRowBytes) KeyStages {
   using KeyTile = Tile<kDecodeKeys, kLatent + kRope>;
-  static constexpr int kScales = kLatent / kScaleColumns;
-  static constexpr int kBlockRopeOffset = kLatent + kScales * sizeof(float);
-  static constexpr int kBlockRowBytes = kBlockRopeOffset + kRope * DecodeParams::kElementBytes;
+  static constexpr CacheLayout kBlockLayout{format_of(CacheFormat::fp8_block), DType::bfloat16,
+                                            kLatent, kRope};
+  static constexpr int kScales = kBlockLayout.blocks;
+  static constexpr int kBlockRopeOffset = kBlockLayout.rope.offset;
+  static constexpr int kBlockRowBytes = kBlockLayout.row_bytes;
   // Neighbouring rows start half of the banks apart.
   static constexpr int kStoredRowBytes =
       ceil_div(kBlockRowBytes, kPanelRowBytes) * kPanelRowBytes + kPanelRowBytes / 2;
@@ -63,37 +66,37 @@ class KeyLoader {
       : params_(params),
         piece_(piece),
         stages_(stages),
-        entry_(params.table_entry(piece, piece.key_begin + thread_lane())) {}
+        entry_(params.keys.table_entry(piece, piece.key_begin + thread_lane())) {}
 
   // Returns a bit for each key that exists. The others become zeros: a zero weight would not clear
   // a stale NaN.
   __device__ std::uint32_t copy(int stage, int first_key) {
     const int key = first_key + thread_lane();
-    const KeyPlace own = params_.place(piece_, key, entry_);
+    const KeyPlace own = params_.keys.place(piece_, key, entry_);
 #pragma unroll 1
     for (int first_row = warp_index() * kWarpRows; first_row < kDecodeKeys;
          first_row += block_rows()) {
       const int row = first_row + thread_lane() / kRowThreads;
       const KeyPlace place{__shfl_sync(kAllLanes, own.page, row),
                            __shfl_sync(kAllLanes, own.offset, row)};
-      const std::byte* source = params_.key_row(place);
-      if (params_.format == CacheFormat::native) {
+      const std::byte* source = params_.keys.key_row(place);
+      if (params_.products.format == CacheFormat::native) {
         stages_.tile(stage).template copy_row<0, kLatent + kRope>(
             row, reinterpret_cast<const Chunk*>(source), place.page >= 0);
-      } else if (params_.format == CacheFormat::fp8) {
+      } else if (params_.products.format == CacheFormat::fp8) {
         copy_stored<kLatent + kRope>(row, source, place.page >= 0);
       } else {
         copy_stored<Stages::kBlockRowBytes>(row, source, place.page >= 0);
       }
     }
-    entry_ = params_.table_entry(piece_, key + kDecodeKeys);
+    entry_ = params_.keys.table_entry(piece_, key + kDecodeKeys);
     return __ballot_sync(kAllLanes, own.page >= 0);
   }
 
   // Turns the FP8 rows that have arrived into stage 0.
   __device__ void widen() const {
-    const bool has_blocks = params_.format == CacheFormat::fp8_block;
-    const float cache_power = has_blocks ? 0 : power_of(*params_.cache_scale);
+    const bool has_blocks = params_.products.format == CacheFormat::fp8_block;
+    const float cache_power = has_blocks ? 0 : power_of(*params_.products.cache_scale);
     const int thread = static_cast<int>(lane_index() % kRowThreads);
 #pragma unroll 1
     for (int row = static_cast<int>(threadIdx.x / kRowThreads); row < kDecodeKeys;
@@ -111,8 +114,8 @@ class KeyLoader {
 #pragma unroll 1
       for (int block = 0; block < Stages::kScales; ++block) {
         const float power = has_blocks ? power_of(scales[block]) : cache_power;
-        widen_chunk(block * RowLayout::kChunksPerScale + thread, power);
-        widen_chunk(block * RowLayout::kChunksPerScale + kRowThreads + thread, power);
+        widen_chunk(block * kScaleChunks + thread, power);
+        widen_chunk(block * kScaleChunks + kRowThreads + thread, power);
       }
       if (thread < kRope / kChunkColumns) {
         const int chunk = kLatent / kChunkColumns + thread;

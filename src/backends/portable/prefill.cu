@@ -16,12 +16,12 @@ constexpr int kResidentBlocks = 2;
 // A shorter split would spend more on its partial results than it saves.
 constexpr int kFewestSplitKeys = 1024;
 
-using Kernel = void (*)(PrefillParams);
+using Function = void (*)(PrefillParams);
 
 struct Variant {
   int nope, rope, value;
   int rows, shared_bytes;
-  Kernel bfloat16, float16;
+  Function bfloat16, float16;
 };
 
 template <int kNope, int kRope, int kValue>
@@ -49,7 +49,7 @@ const Variant* find_variant(const Config& config) {
   return nullptr;
 }
 
-std::optional<std::string> refusal(const Config& config, const DeviceInfo& device) {
+Refusal limits(const Config& config, const DeviceInfo& device) {
   if (auto reason = common_refusal(config, device)) return reason;
   if (find_variant(config) != nullptr) return std::nullopt;
   return message("(nope_dim, rope_dim, value_dim) is (", config.nope_dim, ", ", config.rope_dim,
@@ -132,8 +132,8 @@ class PortablePrefill final : public PrefillKernel {
 
   KernelContext context_;
   const Variant& variant_;
-  Kernel attend_;
-  Kernel merge_;
+  Function attend_;
+  Function merge_;
 };
 
 std::unique_ptr<PrefillKernel> create(const KernelContext& context) {
@@ -143,10 +143,16 @@ std::unique_ptr<PrefillKernel> create(const KernelContext& context) {
 }  // namespace
 }  // namespace gpu::portable
 
-std::vector<PrefillEntry> portable_prefill_entries() {
+std::vector<KernelEntry> portable_prefill_entries() {
   namespace portable = gpu::portable;
-  return {{"portable_prefill", "portable", portable::refusal, portable::scratch_bytes,
-           portable::create}};
+  return {{.traits = {.name = "portable_prefill",
+                      .backend = "portable",
+                      .operation = Operation::prefill,
+                      .formats = kEveryFormat,
+                      .features = {Feature::batch_invariant}},
+           .limits = portable::limits,
+           .scratch_bytes = portable::scratch_bytes,
+           .create = portable::create}};
 }
 
 }  // namespace latentia::detail

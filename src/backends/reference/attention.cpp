@@ -45,12 +45,13 @@ class RowAttention {
   }
 
   // The absorbed form: a cache row is the key, and its latent part is the value.
-  void add(const CacheRows& rows, const TensorView& stored) {
-    if (rows.format == CacheFormat::native) {
-      read(stored, key_);
+  void add(const Cache& cache, StoredToken stored) {
+    const CacheLayout& layout = cache.layout;
+    if (layout.scaling == Scaling::none) {
+      read(dense_view(stored.row, layout.tensor_dtype(), {}, {layout.tensor_width()}), key_);
     } else {
       for (std::int64_t index = 0; index < std::ssize(key_); ++index)
-        key_[index] = rows.value(stored, index);
+        key_[index] = stored_value(cache, stored, index);
     }
     std::ranges::copy(key_.first(value_.size()), value_.begin());
     accumulate();
@@ -104,6 +105,23 @@ std::int64_t visible_keys(std::int64_t query, std::int64_t queries, std::int64_t
   return causal ? keys - queries + query + 1 : keys;
 }
 
+// `slot_of(key)` is negative for a key that the token does not see.
+template <class SlotOf>
+void attend(const KernelContext& context, const DecodeArgs& args, std::int64_t token,
+            std::int64_t keys, SlotOf slot_of) {
+  const Config& config = context.config;
+  for (int head = 0; head < config.heads; ++head) {
+    RowAttention row(context, {at(args.q_latent, token, head), at(args.q_rope, token, head)},
+                     config.latent_dim);
+    for (std::int64_t key = 0; key < keys; ++key) {
+      const std::int64_t slot = slot_of(key);
+      if (slot < 0) continue;
+      row.add(args.cache, args.cache.at_slot(static_cast<int>(slot)));
+    }
+    row.write(args.out, args.lse, token, head);
+  }
+}
+
 class Decode final : public DecodeKernel {
  public:
   explicit Decode(KernelContext context) : context_(std::move(context)) {}
@@ -118,7 +136,7 @@ class Decode final : public DecodeKernel {
                                                         FaultKind::q_indptr, context_.fault);
       const std::int64_t keys = get_integer(batch.kv_lens, request);
       const TensorView pages = at(batch.block_table, request);
-      if (!queries || !keys_exist(request, keys, pages, args.cache.shape[0])) continue;
+      if (!queries || !keys_exist(request, keys, pages, args.cache.pages)) continue;
       for (std::int64_t query = 0; query < queries->size; ++query) {
         const std::int64_t token = queries->begin + query;
         const std::int64_t first_new = keys - queries->size;
@@ -130,21 +148,9 @@ class Decode final : public DecodeKernel {
           }
           return get_integer(pages, key / page_size) * page_size + key % page_size;
         };
-        attend(args, token, visible_keys(query, queries->size, keys, batch.causal), slot_of);
+        attend(context_, args, token, visible_keys(query, queries->size, keys, batch.causal),
+               slot_of);
       }
-    }
-  }
-
-  void sparse(const SparseArgs& args, Stream /*stream*/) override {
-    const std::int64_t slots = args.decode.cache.shape[0] * context_.config.page_size;
-    for (std::int64_t token = 0; token < args.indices.shape[0]; ++token) {
-      const auto slot_of = [&](std::int64_t key) -> std::int64_t {
-        const std::int64_t slot = get_integer(at(args.indices, token), key);
-        if (slot < slots) return slot;
-        report(context_.fault, FaultKind::slot, token, slot);
-        return -1;
-      };
-      attend(args.decode, token, args.indices.shape[1], slot_of);
     }
   }
 
@@ -166,23 +172,27 @@ class Decode final : public DecodeKernel {
     return true;
   }
 
-  // `slot_of(key)` is negative for a key that the token does not see.
-  template <class SlotOf>
-  void attend(const DecodeArgs& args, std::int64_t token, std::int64_t keys, SlotOf slot_of) const {
-    const Config& config = context_.config;
-    const CacheRows rows{config.cache_format, config.latent_dim, args.scale};
-    for (int head = 0; head < config.heads; ++head) {
-      RowAttention row(context_, {at(args.q_latent, token, head), at(args.q_rope, token, head)},
-                       config.latent_dim);
-      for (std::int64_t key = 0; key < keys; ++key) {
-        const std::int64_t slot = slot_of(key);
-        if (slot < 0) continue;
-        row.add(rows, at(args.cache, slot / config.page_size, slot % config.page_size));
-      }
-      row.write(args.out, args.lse, token, head);
+  KernelContext context_;
+};
+
+class Sparse final : public SparseKernel {
+ public:
+  explicit Sparse(KernelContext context) : context_(std::move(context)) {}
+
+  void sparse(const SparseArgs& args, Stream /*stream*/) override {
+    const std::int64_t slots = args.decode.cache.slots();
+    for (std::int64_t token = 0; token < args.indices.shape[0]; ++token) {
+      const auto slot_of = [&](std::int64_t key) -> std::int64_t {
+        const std::int64_t slot = get_integer(at(args.indices, token), key);
+        if (slot < slots) return slot;
+        report(context_.fault, FaultKind::slot, token, slot);
+        return -1;
+      };
+      attend(context_, args.decode, token, args.indices.shape[1], slot_of);
     }
   }
 
+ private:
   KernelContext context_;
 };
 
@@ -224,29 +234,39 @@ class Prefill final : public PrefillKernel {
   KernelContext context_;
 };
 
-std::optional<std::string> refusal(const Config& /*config*/, const DeviceInfo& device) {
+Refusal limits(const Config& /*config*/, const DeviceInfo& device) {
   if (device.device.type == DeviceType::cpu) return std::nullopt;
   return "device is " + name_of(device.device) + "; it must be cpu";
 }
 
-template <class Kernel, class Implementation>
-std::unique_ptr<Kernel> create(const KernelContext& context) {
-  return std::make_unique<Implementation>(context);
+template <class Implementation>
+KernelEntry entry(std::string_view name, Operation operation, FeatureSet features) {
+  return {.traits = {.name = name,
+                     .backend = "reference",
+                     .operation = operation,
+                     .formats = kEveryFormat,
+                     .features = features | FeatureSet{Feature::batch_invariant}},
+          .limits = limits,
+          .scratch_bytes = RowAttention::scratch_bytes,
+          .create = [](const KernelContext& context) {
+            return std::make_unique<Implementation>(context);
+          }};
 }
 
 }  // namespace
 }  // namespace reference
 
-std::vector<DecodeEntry> reference_decode_entries() {
+std::vector<KernelEntry> reference_entries() {
   using namespace reference;
-  return {{"reference_decode", "reference", refusal, RowAttention::scratch_bytes,
-           create<DecodeKernel, Decode>}};
+  return {entry<Decode>("reference_decode", Operation::decode, {Feature::tree_mask}),
+          entry<Sparse>("reference_decode", Operation::sparse, {}),
+          entry<Prefill>("reference_prefill", Operation::prefill, {})};
 }
 
-std::vector<PrefillEntry> reference_prefill_entries() {
-  using namespace reference;
-  return {{"reference_prefill", "reference", refusal, RowAttention::scratch_bytes,
-           create<PrefillKernel, Prefill>}};
+KernelEntry reference_entry(Operation operation) {
+  const std::vector<KernelEntry> entries = reference_entries();
+  return *std::ranges::find(entries, operation,
+                            [](const KernelEntry& entry) { return entry.traits.operation; });
 }
 
 }  // namespace latentia::detail

@@ -11,10 +11,8 @@
 namespace latentia::detail::reference {
 namespace {
 
-constexpr std::int64_t kBlockValues = 128;
 constexpr std::uint8_t kSign = 0x80;
 constexpr std::uint8_t kNan = 0x7f;
-constexpr float kLargest = 448;
 
 // What each code below kNan stands for: four exponent bits with a bias of 7, three fraction bits.
 constexpr std::array<double, kNan> kMagnitudes = [] {
@@ -24,7 +22,7 @@ constexpr std::array<double, kNan> kMagnitudes = [] {
   }
   return magnitudes;
 }();
-static_assert(kMagnitudes.back() == kLargest);
+static_assert(kMagnitudes.back() == kLargestE4m3);
 
 double from_e4m3(std::uint8_t code) {
   if ((code & kNan) == kNan) return std::numeric_limits<double>::quiet_NaN();
@@ -34,7 +32,7 @@ double from_e4m3(std::uint8_t code) {
 // The nearest code, ties to even. What is too large saturates.
 std::uint8_t to_e4m3(float value) {
   if (std::isnan(value)) return kNan;
-  const double magnitude = std::min(std::abs(value), kLargest);
+  const double magnitude = std::min(std::abs(value), kLargestE4m3);
   auto code = std::ranges::lower_bound(kMagnitudes, magnitude) - kMagnitudes.begin();
   if (code > 0) {
     const double middle = (kMagnitudes[code - 1] + kMagnitudes[code]) / 2;
@@ -43,73 +41,69 @@ std::uint8_t to_e4m3(float value) {
   return static_cast<std::uint8_t>(code | (std::signbit(value) ? kSign : 0));
 }
 
-void quantise(const TensorView& values, float scale, std::uint8_t* codes) {
-  for (std::int64_t index = 0; index < values.shape[0]; ++index) {
-    const auto value = static_cast<float>(get(values, index));
-    codes[index] = to_e4m3(scale == 0 ? value : value / scale);
-  }
-}
-
-float block_scale(const TensorView& values) {
+float largest_magnitude(const TensorView& values) {
   double largest = 0;
   for (std::int64_t index = 0; index < values.shape[0]; ++index) {
     largest = std::fmax(largest, std::abs(get(values, index)));
   }
-  return std::min(static_cast<float>(largest), std::numeric_limits<float>::max()) / kLargest;
+  return static_cast<float>(largest);
 }
 
-// Offsets into an fp8_block row. They need not be aligned, so what lies there is copied.
-std::int64_t scale_offset(std::int64_t latent_dim, std::int64_t block) {
-  return latent_dim + block * element_bytes(DType::float32);
+float scale_of(const Cache& cache, StoredToken token, std::int64_t index) {
+  return cache.layout.scale_of(static_cast<int>(index), token.scales, cache.whole_scale());
 }
 
-std::int64_t rope_offset(std::int64_t latent_dim, std::int64_t index) {
-  const std::int64_t blocks = (latent_dim + kBlockValues - 1) / kBlockValues;
-  return scale_offset(latent_dim, blocks) + index * element_bytes(DType::bfloat16);
+// One aligned value of a floating-point type.
+TensorView as_value(std::uint32_t& bits, DType type) { return {&bits, type, {}, 1, {1}, {1}}; }
+
+std::byte* address_of(const Segment& segment, StoredToken token, std::int64_t index) {
+  return token.row + segment.offset + index * element_bytes(segment.type);
 }
 
-TensorView as_bfloat16(std::uint16_t& bits) { return {&bits, DType::bfloat16, {}, 1, {1}, {1}}; }
+void store_segment(const Cache& cache, const Segment& segment, StoredToken token,
+                   const TensorView& values) {
+  if (segment.type == values.dtype) {
+    if (segment.values > 0)
+      std::memmove(address_of(segment, token, 0), values.data, segment.bytes());
+    return;
+  }
+  for (std::int64_t index = 0; index < segment.values; ++index) {
+    const auto value = static_cast<float>(get(values, index));
+    if (segment.is_e4m3()) {
+      const float scale = scale_of(cache, token, index);
+      *address_of(segment, token, index) = std::byte{to_e4m3(scale == 0 ? value : value / scale)};
+    } else {
+      std::uint32_t bits = 0;
+      set(as_value(bits, segment.type), 0, value);
+      std::memcpy(address_of(segment, token, index), &bits, element_bytes(segment.type));
+    }
+  }
+}
 
 }  // namespace
 
-void CacheRows::store(const TensorView& latent, const TensorView& rope,
-                      const TensorView& row) const {
-  auto* bytes = static_cast<std::uint8_t*>(row.data);
-  if (format == CacheFormat::native) {
-    copy(latent, slice(row, 0, latent_dim));
-    copy(rope, slice(row, latent_dim, rope.shape[0]));
-  } else if (format == CacheFormat::fp8) {
-    quantise(latent, *scale, bytes);
-    quantise(rope, *scale, bytes + latent_dim);
-  } else {
-    for (std::int64_t first = 0; first < latent_dim; first += kBlockValues) {
-      const TensorView block = slice(latent, first, std::min(kBlockValues, latent_dim - first));
-      const float own_scale = block_scale(block);
-      quantise(block, own_scale, bytes + first);
-      std::memcpy(bytes + scale_offset(latent_dim, first / kBlockValues), &own_scale,
-                  sizeof own_scale);
-    }
-    for (std::int64_t index = 0; index < rope.shape[0]; ++index) {
-      std::uint16_t bits = 0;
-      set(as_bfloat16(bits), 0, get(rope, index));
-      std::memcpy(bytes + rope_offset(latent_dim, index), &bits, sizeof bits);
-    }
+void store_token(const Cache& cache, StoredToken token, const TensorView& latent,
+                 const TensorView& rope) {
+  const CacheLayout& layout = cache.layout;
+  for (int block = 0; block < layout.blocks; ++block) {
+    const int first = block * layout.block_values;
+    const int count = std::min(layout.block_values, layout.latent.values - first);
+    layout.store_scale(block, largest_magnitude(slice(latent, first, count)), token.scales);
   }
+  store_segment(cache, layout.latent, token, latent);
+  store_segment(cache, layout.rope, token, rope);
 }
 
-double CacheRows::value(const TensorView& row, std::int64_t index) const {
-  if (format == CacheFormat::native) return get(row, index);
-  const auto* bytes = static_cast<const std::uint8_t*>(row.data);
-  if (format == CacheFormat::fp8) return from_e4m3(bytes[index]) * *scale;
-  if (index < latent_dim) {
-    float own_scale = 0;
-    std::memcpy(&own_scale, bytes + scale_offset(latent_dim, index / kBlockValues),
-                sizeof own_scale);
-    return from_e4m3(bytes[index]) * own_scale;
-  }
-  std::uint16_t bits = 0;
-  std::memcpy(&bits, bytes + rope_offset(latent_dim, index - latent_dim), sizeof bits);
-  return get(as_bfloat16(bits), 0);
+double stored_value(const Cache& cache, StoredToken token, std::int64_t index) {
+  const bool is_latent = index < cache.layout.latent.values;
+  const Segment& segment = is_latent ? cache.layout.latent : cache.layout.rope;
+  if (!is_latent) index -= cache.layout.latent.values;
+  const std::byte* stored = address_of(segment, token, index);
+  if (segment.is_e4m3())
+    return from_e4m3(std::to_integer<std::uint8_t>(*stored)) * scale_of(cache, token, index);
+  std::uint32_t bits = 0;
+  std::memcpy(&bits, stored, element_bytes(segment.type));
+  return get(as_value(bits, segment.type), 0);
 }
 
 }  // namespace latentia::detail::reference

@@ -8,8 +8,8 @@
 
 namespace latentia::detail {
 
-std::vector<DecodeEntry> reference_decode_entries();
-std::vector<PrefillEntry> reference_prefill_entries();
+KernelEntry reference_entry(Operation operation);
+std::vector<KernelEntry> reference_entries();
 const DeviceOps& reference_ops();
 
 }  // namespace latentia::detail

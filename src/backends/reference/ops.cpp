@@ -13,13 +13,11 @@ namespace reference {
 namespace {
 
 void append_token(const AppendArgs& args, std::int64_t token, FaultWord* fault) {
-  const std::int64_t page_size = args.cache.shape[1];
   const std::int64_t slot = get_integer(args.slots, token);
   if (slot < 0) return;
-  if (slot / page_size >= args.cache.shape[0]) return report(fault, FaultKind::slot, token, slot);
-  const CacheRows rows{args.format, args.latent.shape[1], args.scale};
-  rows.store(at(args.latent, token), at(args.rope, token),
-             at(args.cache, slot / page_size, slot % page_size));
+  if (slot >= args.cache.slots()) return report(fault, FaultKind::slot, token, slot);
+  store_token(args.cache, args.cache.at_slot(static_cast<int>(slot)), at(args.latent, token),
+              at(args.rope, token));
 }
 
 // As in the models' own code, the normalised value is rounded before it meets the weight.
@@ -53,16 +51,11 @@ void rotate(const TensorView& row, std::int64_t position, const FusedAppendArgs&
 }
 
 // As on a GPU, a stored value times its scale is a float32 product.
-void gather_row(const GatherArgs& args, const TensorView& stored, std::int64_t row) {
-  const CacheRows rows{args.format, args.latent.shape[1], args.scale};
+void gather_row(const GatherArgs& args, StoredToken stored, std::int64_t row) {
   std::int64_t first = 0;
   for (const TensorView& part : {at(args.latent, row), at(args.rope, row)}) {
-    if (args.format == CacheFormat::native) {
-      copy(slice(stored, first, part.shape[0]), part);
-    } else {
-      for (std::int64_t index = 0; index < part.shape[0]; ++index) {
-        set(part, index, rounded(rows.value(stored, first + index), DType::float32));
-      }
+    for (std::int64_t index = 0; index < part.shape[0]; ++index) {
+      set(part, index, rounded(stored_value(args.cache, stored, first + index), DType::float32));
     }
     first += part.shape[0];
   }
@@ -70,7 +63,7 @@ void gather_row(const GatherArgs& args, const TensorView& stored, std::int64_t r
 
 void gather_request(const GatherArgs& args, std::int64_t request, const Range& rows,
                     FaultWord* fault) {
-  const std::int64_t page_size = args.cache.shape[1];
+  const std::int64_t page_size = args.cache.page_size;
   const TensorView pages = at(args.block_table, request);
   const std::int64_t start = get_integer(args.starts, request);
   for (std::int64_t row = 0; row < rows.size; ++row) {
@@ -79,11 +72,11 @@ void gather_request(const GatherArgs& args, std::int64_t request, const Range& r
       return report(fault, FaultKind::kv_len, request, start < 0 ? start : start + rows.size);
     }
     const std::int64_t page = get_integer(pages, key / page_size);
-    if (page < 0 || page >= args.cache.shape[0]) {
+    if (page < 0 || page >= args.cache.pages) {
       report(fault, FaultKind::page, request, page);
       continue;
     }
-    gather_row(args, at(args.cache, page, key % page_size), rows.begin + row);
+    gather_row(args, args.cache.token(page, key % page_size), rows.begin + row);
   }
 }
 
@@ -91,7 +84,7 @@ void gather_request(const GatherArgs& args, std::int64_t request, const Range& r
 void keep_accepted_keys(const KeepAcceptedArgs& args, std::int64_t request, FaultWord* fault) {
   const auto accepted = static_cast<std::uint64_t>(get_integer(args.accepted, request));
   if (accepted == 0) return;
-  const std::int64_t page_size = args.cache.shape[1];
+  const std::int64_t page_size = args.cache.page_size;
   const TensorView pages = at(args.block_table, request);
   const std::int64_t start = get_integer(args.starts, request);
   const std::int64_t end = start + static_cast<std::int64_t>(std::bit_width(accepted));
@@ -100,14 +93,13 @@ void keep_accepted_keys(const KeepAcceptedArgs& args, std::int64_t request, Faul
   }
   for (std::int64_t key = start; key < end; ++key) {
     const std::int64_t page = get_integer(pages, key / page_size);
-    if (page < 0 || page >= args.cache.shape[0])
-      return report(fault, FaultKind::page, request, page);
+    if (page < 0 || page >= args.cache.pages) return report(fault, FaultKind::page, request, page);
   }
   const auto row = [&](std::int64_t key) {
-    return at(args.cache, get_integer(pages, key / page_size), key % page_size);
+    return args.cache.token(get_integer(pages, key / page_size), key % page_size);
   };
   for (std::int64_t key = start, kept = start; key < end; ++key) {
-    if ((accepted >> (key - start) & 1) != 0) copy(row(key), row(kept++));
+    if ((accepted >> (key - start) & 1) != 0) copy_token(args.cache, row(key), row(kept++));
   }
 }
 

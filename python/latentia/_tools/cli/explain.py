@@ -7,7 +7,7 @@ from rich import box
 from rich.table import Table
 
 from latentia import _core
-from latentia._ops.dispatch import explain
+from latentia._ops.dispatch import OPERATIONS, explain
 from latentia._tools.cli import CHECK_FAILED, _common, _kernels
 
 REPORT_VERSION = 1
@@ -37,7 +37,9 @@ def run(arguments: argparse.Namespace) -> int:
     )
     device = _common.pick_device(arguments.device)
     shape = {"requests": arguments.requests, "max_q_len": arguments.max_q_len}
-    kernels = explain(config, device, **shape, **_kernels.dispatch_options(arguments))
+    kernels = explain(
+        config, device, **shape, operations=OPERATIONS, **_kernels.dispatch_options(arguments)
+    )
     kernels.sort(key=lambda k: (k.operation, _VERDICTS.index(k.verdict), k.slowdown or 0))
     chip = _core.chip_name(device)
     if arguments.json:
@@ -57,4 +59,4 @@ def run(arguments: argparse.Namespace) -> int:
         console.print(f"Requests: {arguments.requests}; max_q_len: {arguments.max_q_len}")
         console.print(table)
     served = {kernel.operation for kernel in kernels if kernel.verdict == "chosen"}
-    return 0 if served == {"decode", "prefill"} else CHECK_FAILED
+    return 0 if served >= {"decode", "prefill"} else CHECK_FAILED

@@ -32,11 +32,10 @@ class Indices {
 };
 
 struct AppendParams {
-  Strided<std::byte> cache;
+  Cache cache;
   Strided<Chunk> latent, rope;
   Indices slots;
-  std::int64_t tokens, pages, page_size;
-  RowLayout layout;
+  std::int64_t tokens;
   FaultWord* fault;
 
   AppendParams(const AppendArgs& args, FaultWord* fault_word)
@@ -45,20 +44,17 @@ struct AppendParams {
         rope(args.rope),
         slots(args.slots),
         tokens(args.latent.shape[0]),
-        pages(args.cache.shape[0]),
-        page_size(args.cache.shape[1]),
-        layout{args.format, row_chunks(args.latent), row_chunks(args.rope), args.scale},
         fault(fault_word) {}
 
-  // Null if the token is skipped or its slot is outside the cache.
-  __device__ std::byte* cache_row(std::int64_t token) const {
+  // The row is null if the token is skipped or its slot is outside the cache.
+  __device__ StoredToken destination(std::int64_t token) const {
     const std::int64_t slot = slots[token];
-    if (slot < 0) return nullptr;
-    if (slot < pages * page_size) return cache.at(slot / page_size, slot % page_size);
+    if (slot < 0) return {};
+    if (slot < cache.slots()) return cache.at_slot(static_cast<int>(slot));
     if (thread_lane() == 0) {
       report(fault, FaultKind::slot, static_cast<int>(token), saturate(slot));
     }
-    return nullptr;
+    return {};
   }
 };
 
@@ -68,9 +64,9 @@ __global__ void __launch_bounds__(kAppendWarps* kWarpThreads)
   const std::int64_t token = std::int64_t{blockIdx.x} * kAppendWarps + threadIdx.x / kWarpThreads;
   if (token >= params.tokens) return;
   const int lane = thread_lane();
-  const RowWriter<Element> row(params.layout, params.cache_row(token));
+  const RowWriter<Element> row(params.cache, params.destination(token));
   const Chunk* latent = params.latent.at(token);
-  const int chunks = params.layout.latent_chunks;
+  const int chunks = chunks_of(params.cache.layout.latent);
 #pragma unroll 1
   for (int chunk = lane; chunk - lane < chunks; chunk += kWarpThreads) {
     row.store_latent(chunk, chunk < chunks ? latent[chunk] : Chunk{});
@@ -94,7 +90,7 @@ template <class Element>
 __device__ void normalise(const FusedAppendParams& params, Chunk* latent,
                           const RowWriter<Element>& cache_row) {
   using Values = Unpacked<Element>;
-  const int chunks = params.append.layout.latent_chunks;
+  const int chunks = chunks_of(params.append.cache.layout.latent);
   float squares = 0;
   for (int chunk = threadIdx.x; chunk < chunks; chunk += kWarpThreads) {
     const Values input(latent[chunk]);
@@ -183,7 +179,7 @@ __device__ void rotate_token(const FusedAppendParams& params, int thread,
                              const RowWriter<Element>& cache_row) {
   extern __shared__ float2 rotations[];
   const std::int64_t token = blockIdx.x;
-  const int chunks = params.append.layout.rope_chunks;
+  const int chunks = chunks_of(params.append.cache.layout.rope);
   for (int pair = thread; pair < 4 * chunks; pair += kRotatingThreads) {
     rotations[pair] = rotation(params.positions[token], *params.inverse_frequencies.at(pair),
                                params.rotary_scale);
@@ -206,7 +202,7 @@ __global__ void __launch_bounds__(kWarpThreads + kRotatingThreads)
     fused_append_kernel(const __grid_constant__ FusedAppendParams params) {
   const AppendParams& append = params.append;
   const std::int64_t token = blockIdx.x;
-  const RowWriter<Element> cache_row(append.layout, append.cache_row(token));
+  const RowWriter<Element> cache_row(append.cache, append.destination(token));
   if (threadIdx.x < kWarpThreads) {
     normalise<Element>(params, append.latent.at(token), cache_row);
     return;

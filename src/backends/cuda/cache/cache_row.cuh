@@ -1,36 +1,19 @@
-// One token's row of the cache, in any format, written and read as 16-bit values.
+// One token of the cache, in any format, written and read as 16-bit values.
 //
-// native:     latent, rotary part.
-// fp8:        both as e4m3, divided by the cache's scale.
-// fp8_block:  latent as e4m3, a float32 scale for each 128 of its values, rotary part as bfloat16.
 // FP8 rows are moved 8 bytes at a time, as those of fp8_block need not be multiples of 16.
 #pragma once
 
 #include <cuda_fp8.h>
 
 #include "backends/cuda/ptx/strided.cuh"
-#include "latentia/config.hpp"
+#include "backends/interface/cache.hpp"
 
 namespace latentia::detail::gpu {
 
-struct RowLayout {
-  static constexpr int kChunkValues = 8;
-  static constexpr int kChunksPerScale = 128 / kChunkValues;
+constexpr int kChunkValues = 8;
 
-  CacheFormat format;
-  int latent_chunks, rope_chunks;  // Of 16-bit values.
-  const float* scale;
-
-  [[nodiscard]] __device__ int latent_bytes() const {
-    return latent_chunks * (format == CacheFormat::native ? 2 * kChunkValues : kChunkValues);
-  }
-
-  [[nodiscard]] __device__ int rope_offset() const {
-    const int scales =
-        format == CacheFormat::fp8_block ? ceil_div(latent_chunks, kChunksPerScale) : 0;
-    return latent_bytes() + scales * static_cast<int>(sizeof(float));
-  }
-};
+// How many chunks a segment fills as 16-bit values.
+__device__ constexpr int chunks_of(const Segment& segment) { return segment.values / kChunkValues; }
 
 // Four 16-bit values.
 using HalfChunk = uint2;
@@ -66,81 +49,86 @@ __device__ inline HalfChunk dequantise(std::uint32_t stored, float scale) {
 template <class Element>
 class RowWriter {
  public:
-  // Writes nothing if `row` is null.
-  __device__ RowWriter(const RowLayout& layout, std::byte* row) : layout_(layout), row_(row) {}
+  // Writes nothing if the token's row is null.
+  __device__ RowWriter(const Cache& cache, StoredToken token) : cache_(cache), token_(token) {}
 
   // A whole warp calls this, each lane with the chunk after its neighbour's. Chunks past the
   // latent's end must be zeros.
   __device__ void store_latent(int index, Chunk values) const {
-    if (row_ == nullptr) return;
-    const bool exists = index < layout_.latent_chunks;
-    if (layout_.format == CacheFormat::native) {
-      if (exists) reinterpret_cast<Chunk*>(row_)[index] = values;
+    if (token_.row == nullptr) return;
+    const CacheLayout& layout = cache_.layout;
+    const bool exists = index < chunks_of(layout.latent);
+    if (!layout.latent.is_e4m3()) {
+      if (exists) reinterpret_cast<Chunk*>(token_.row)[index] = values;
       return;
     }
-    const float scale = layout_.format == CacheFormat::fp8 ? *layout_.scale : block_scale(values);
-    if (!exists) return;
-    if (layout_.format == CacheFormat::fp8_block && index % RowLayout::kChunksPerScale == 0) {
-      auto* scales = reinterpret_cast<float*>(row_ + layout_.latent_bytes());
-      scales[index / RowLayout::kChunksPerScale] = scale;
+    float scale = cache_.whole_scale();
+    if (layout.blocks > 0) {
+      const int block_chunks = layout.block_values / kChunkValues;
+      const float largest = largest_in_block(values, block_chunks);
+      scale = layout.block_scale(largest);
+      if (exists && index % block_chunks == 0) {
+        layout.store_scale(index / block_chunks, largest, token_.scales);
+      }
     }
-    reinterpret_cast<uint2*>(row_)[index] = {quantise<Element>({values.x, values.y}, scale),
-                                             quantise<Element>({values.z, values.w}, scale)};
+    if (!exists) return;
+    reinterpret_cast<uint2*>(token_.row)[index] = {quantise<Element>({values.x, values.y}, scale),
+                                                   quantise<Element>({values.z, values.w}, scale)};
   }
 
   __device__ void store_rope(int index, HalfChunk values) const {
-    if (row_ == nullptr) return;
-    std::byte* rope = row_ + layout_.rope_offset();
-    if (layout_.format == CacheFormat::fp8) {
-      reinterpret_cast<std::uint32_t*>(rope)[index] = quantise<Element>(values, *layout_.scale);
+    if (token_.row == nullptr) return;
+    const Segment& segment = cache_.layout.rope;
+    std::byte* rope = token_.row + segment.offset;
+    if (segment.is_e4m3()) {
+      reinterpret_cast<std::uint32_t*>(rope)[index] =
+          quantise<Element>(values, cache_.whole_scale());
     } else {
       reinterpret_cast<HalfChunk*>(rope)[index] =
-          layout_.format == CacheFormat::native ? values : convert<Element, __nv_bfloat16>(values);
+          segment.type == DType::bfloat16 ? convert<Element, __nv_bfloat16>(values) : values;
     }
   }
 
   // `threads` threads call this, numbered by `thread`.
   __device__ void copy_rope(const Chunk* rope, int thread, int threads) const {
 #pragma unroll 1
-    for (int index = thread; index < 2 * layout_.rope_chunks; index += threads) {
+    for (int index = thread; index < 2 * chunks_of(cache_.layout.rope); index += threads) {
       store_rope(index, reinterpret_cast<const HalfChunk*>(rope)[index]);
     }
   }
 
  private:
-  // Finite even for an infinite value, which then saturates instead of giving inf / inf.
-  __device__ static float block_scale(Chunk values) {
-    constexpr float kLargestStored = 448;
+  __device__ static float largest_in_block(Chunk values, int block_chunks) {
     float largest = 0;
     for (const float value : Unpacked<Element>(values).values) {
       largest = fmaxf(largest, fabsf(value));
     }
-    for (int distance = 1; distance < RowLayout::kChunksPerScale; distance *= 2) {
+    for (int distance = 1; distance < block_chunks; distance *= 2) {
       largest = fmaxf(largest, __shfl_xor_sync(kAllLanes, largest, distance));
     }
-    return fminf(largest, std::numeric_limits<float>::max()) / kLargestStored;
+    return largest;
   }
 
-  const RowLayout& layout_;
-  std::byte* row_;
+  const Cache& cache_;
+  StoredToken token_;
 };
 
-// Chunk `index` of a row's real values: the latent's chunks, then the rotary part's.
+// Chunk `index` of a token's real values: the latent's chunks, then the rotary part's.
 template <class Element>
-__device__ Chunk load_chunk(const RowLayout& layout, const std::byte* row, int index) {
-  if (layout.format == CacheFormat::native)
-    return __ldg(reinterpret_cast<const Chunk*>(row) + index);
+__device__ Chunk load_chunk(const Cache& cache, StoredToken token, int index) {
+  const CacheLayout& layout = cache.layout;
+  if (!layout.latent.is_e4m3()) return __ldg(reinterpret_cast<const Chunk*>(token.row) + index);
+  const bool is_rope = index >= chunks_of(layout.latent);
+  const std::byte* segment = token.row + (is_rope ? layout.rope.offset : 0);
+  if (is_rope) index -= chunks_of(layout.latent);
   HalfChunk low, high;
-  if (layout.format == CacheFormat::fp8_block && index >= layout.latent_chunks) {
-    const auto* rope = reinterpret_cast<const HalfChunk*>(row + layout.rope_offset());
-    low = convert<__nv_bfloat16, Element>(__ldg(rope + 2 * (index - layout.latent_chunks)));
-    high = convert<__nv_bfloat16, Element>(__ldg(rope + 2 * (index - layout.latent_chunks) + 1));
+  if (is_rope && !layout.rope.is_e4m3()) {
+    const auto* rope = reinterpret_cast<const HalfChunk*>(segment);
+    low = convert<__nv_bfloat16, Element>(__ldg(rope + 2 * index));
+    high = convert<__nv_bfloat16, Element>(__ldg(rope + 2 * index + 1));
   } else {
-    const auto* scales = reinterpret_cast<const float*>(row + layout.latent_bytes());
-    const float scale =
-        __ldg(layout.format == CacheFormat::fp8 ? layout.scale
-                                                : scales + index / RowLayout::kChunksPerScale);
-    const uint2 stored = __ldg(reinterpret_cast<const uint2*>(row) + index);
+    const float scale = layout.scale_of(index * kChunkValues, token.scales, cache.whole_scale());
+    const uint2 stored = __ldg(reinterpret_cast<const uint2*>(segment) + index);
     low = dequantise<Element>(stored.x, scale);
     high = dequantise<Element>(stored.y, scale);
   }

@@ -14,39 +14,38 @@ constexpr int kGatherRows = 16;
 constexpr int kGatherThreads = 256;
 
 struct GatherParams {
-  Strided<const std::byte> cache;
+  Cache cache;
   Strided<const int> block_table, starts, kv_indptr;
   Strided<Chunk> latent, rope;
-  std::int64_t rows, pages, table_width;
-  int requests, page_size;
-  RowLayout layout;
+  std::int64_t rows, table_width;
+  int requests;
   FaultWord* fault;
 };
 
-// Null, with a fault, if the key is outside the block table or its page is outside the cache.
-__device__ inline const std::byte* find_key(const GatherParams& params, int request,
-                                            std::int64_t row) {
+// The row is null, with a fault, if the key is outside the block table or its page is outside the
+// cache.
+__device__ inline StoredToken find_key(const GatherParams& params, int request, std::int64_t row) {
   const RowRange range(params.kv_indptr, request);
   const std::int64_t start = *params.starts.at(request);
   const std::int64_t key = start + row - range.begin;
-  if (start < 0 || key >= params.table_width * params.page_size) {
+  if (start < 0 || key >= params.table_width * params.cache.page_size) {
     const std::int64_t length = start < 0 ? start : start + range.end - range.begin;
     report(params.fault, FaultKind::kv_len, request, saturate(length));
-    return nullptr;
+    return {};
   }
-  const int page = *params.block_table.at(request, key / params.page_size);
-  if (page < 0 || page >= params.pages) {
+  const int page = *params.block_table.at(request, key / params.cache.page_size);
+  if (page < 0 || page >= params.cache.pages) {
     report(params.fault, FaultKind::page, request, page);
-    return nullptr;
+    return {};
   }
-  return params.cache.at(page, key % params.page_size);
+  return params.cache.token(page, key % params.cache.page_size);
 }
 
 template <class Element>
 __global__ void __launch_bounds__(kGatherThreads)
     gather_kernel(const __grid_constant__ GatherParams params) {
   __shared__ int owners[kGatherRows];
-  __shared__ const std::byte* sources[kGatherRows];
+  __shared__ StoredToken sources[kGatherRows];
   const int thread = static_cast<int>(threadIdx.x);
   const std::int64_t first_row = std::int64_t{blockIdx.x} * kGatherRows;
   const std::int64_t end_row = min(first_row + kGatherRows, params.rows);
@@ -69,20 +68,20 @@ __global__ void __launch_bounds__(kGatherThreads)
   if (thread < kGatherRows) {
     const int owner = owners[thread];
     sources[thread] =
-        owner < params.requests ? find_key(params, owner, first_row + thread) : nullptr;
+        owner < params.requests ? find_key(params, owner, first_row + thread) : StoredToken{};
   }
   __syncthreads();
 
-  const int latent_chunks = params.layout.latent_chunks;
-  const int chunks = latent_chunks + params.layout.rope_chunks;
+  const int latent_chunks = chunks_of(params.cache.layout.latent);
+  const int chunks = latent_chunks + chunks_of(params.cache.layout.rope);
   for (std::int64_t row = first_row + thread / kWarpThreads; row < end_row;
        row += kGatherThreads / kWarpThreads) {
-    const std::byte* source = sources[row - first_row];
+    const StoredToken source = sources[row - first_row];
     Chunk* latent = params.latent.at(row);
     Chunk* rope = params.rope.at(row);
     for (int chunk = thread % kWarpThreads; chunk < chunks; chunk += kWarpThreads) {
       Chunk* target = chunk < latent_chunks ? latent + chunk : rope + (chunk - latent_chunks);
-      *target = source == nullptr ? Chunk{} : load_chunk<Element>(params.layout, source, chunk);
+      *target = source.row == nullptr ? Chunk{} : load_chunk<Element>(params.cache, source, chunk);
     }
   }
 }

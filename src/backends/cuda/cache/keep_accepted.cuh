@@ -13,26 +13,31 @@ namespace latentia::detail::gpu {
 constexpr int kKeepThreads = 160;
 
 struct KeepAcceptedParams {
-  using Word = uint2;  // Divides the rows of every format.
-
-  Strided<Word> cache;
+  Cache cache;
   Strided<const int> block_table, starts;
   Strided<const std::uint64_t> accepted;
-  std::int64_t pages, table_width;
-  int page_size, row_words;
+  std::int64_t table_width;
   FaultWord* fault;
 };
 
+template <class Word>
+__device__ inline void move_words(std::byte* target, const std::byte* source, int bytes) {
+#pragma unroll 1
+  for (unsigned word = threadIdx.x; word < bytes / sizeof(Word); word += kKeepThreads) {
+    reinterpret_cast<Word*>(target)[word] = reinterpret_cast<const Word*>(source)[word];
+  }
+}
+
 __global__ void __launch_bounds__(kKeepThreads)
     keep_accepted_kernel(const KeepAcceptedParams params) {
-  __shared__ KeepAcceptedParams::Word* rows[kMaxTreeTokens];
+  __shared__ StoredToken rows[kMaxTreeTokens];
   const int request = static_cast<int>(blockIdx.x);
   const int thread = static_cast<int>(threadIdx.x);
   const std::uint64_t accepted = *params.accepted.at(request);
   if (accepted == 0) return;
   const int tokens = kMaxTreeTokens - __clzll(static_cast<long long>(accepted));
   const std::int64_t start = *params.starts.at(request);
-  if (start < 0 || start + tokens > params.table_width * params.page_size) {
+  if (start < 0 || start + tokens > params.table_width * params.cache.page_size) {
     if (thread == 0) {
       report(params.fault, FaultKind::kv_len, request,
              saturate(start < 0 ? start : start + tokens));
@@ -43,10 +48,10 @@ __global__ void __launch_bounds__(kKeepThreads)
   bool bad_page = false;
   if (thread < tokens) {
     const std::int64_t key = start + thread;
-    const int page = *params.block_table.at(request, key / params.page_size);
-    bad_page = page < 0 || page >= params.pages;
+    const int page = *params.block_table.at(request, key / params.cache.page_size);
+    bad_page = page < 0 || page >= params.cache.pages;
     if (bad_page) report(params.fault, FaultKind::page, request, page);
-    rows[thread] = params.cache.at(page, key % params.page_size);
+    rows[thread] = params.cache.token(page, key % params.cache.page_size);
   }
   if (__syncthreads_or(bad_page) != 0) return;
 
@@ -54,10 +59,9 @@ __global__ void __launch_bounds__(kKeepThreads)
   for (std::uint64_t left = accepted; left != 0; left &= left - 1, ++kept) {
     const int token = __ffsll(static_cast<long long>(left)) - 1;
     if (token == kept) continue;
-#pragma unroll 1
-    for (int word = thread; word < params.row_words; word += kKeepThreads) {
-      rows[kept][word] = rows[token][word];
-    }
+    const CacheLayout& layout = params.cache.layout;
+    move_words<uint2>(rows[kept].row, rows[token].row, layout.row_bytes);
+    move_words<std::uint32_t>(rows[kept].scales, rows[token].scales, layout.scale_plane_bytes);
   }
 }
 

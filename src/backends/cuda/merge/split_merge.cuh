@@ -10,7 +10,7 @@
 // block fills a multiprocessor, and has a crew of 128 threads for each of four tasks.
 #pragma once
 
-#include "backends/cuda/decode_plan.cuh"
+#include "backends/cuda/decode_params.cuh"
 
 namespace latentia::detail::gpu {
 
@@ -41,8 +41,8 @@ class SlabMerge {
         first_row_(piece.first_row + slab_row),
         partial_row_(piece.partial_row + slab_row * parts_),
         rows_(min(min(kMergeSlabRows, piece.rows - slab_row),
-                  params.tokens * params.heads.value() - first_row_)),
-        row_shift_(floor_log2(params.latent_dim / kLineValues)) {}
+                  params.output.tokens * params.output.heads.value() - first_row_)),
+        row_shift_(floor_log2(params.output.columns / kLineValues)) {}
 
   __device__ void run(Shared& shared) const {
     if (rows_ <= 0) return;
@@ -110,7 +110,7 @@ class SlabMerge {
   __device__ int row_chunks() const { return kTeamLanes << row_shift_; }
 
   __device__ const uint4* partial_values(int partial) const {
-    return reinterpret_cast<const uint4*>(params_.partial_out) +
+    return reinterpret_cast<const uint4*>(params_.output.partial_out) +
            std::size_t{static_cast<unsigned>(partial)} * static_cast<unsigned>(row_chunks());
   }
 
@@ -132,7 +132,7 @@ class SlabMerge {
       for (int part = 0; part < kMostParts; ++part) {
         lses[row][part] = -kInfinity;
         if (part >= kFewestParts && part >= parts) continue;
-        lses[row][part] = params_.partial_lse[partial + part];
+        lses[row][part] = params_.output.partial_lse[partial + part];
         for (int i = 0; i < 2; ++i)
           words[row][i][part] = partial_values(partial)[part * row_chunks() + chunks[i]];
       }
@@ -218,7 +218,7 @@ class SlabMerge {
     const int chunk = column_of(line) * kTeamLanes + thread_lane() % kTeamLanes;
     const int partial = partial_row_ + row * parts_;
     const uint4* const values = partial_values(partial) + chunk;
-    const float* const lses = params_.partial_lse + partial;
+    const float* const lses = params_.output.partial_lse + partial;
     const int first = team & (sharers - 1);
     Sum sum;
     if (parts_ == kTeamLanes * sharers) {
@@ -275,11 +275,11 @@ class SlabMerge {
   }
 
   __device__ uint4* out_row(int row) const {
-    return reinterpret_cast<uint4*>(params_.out.row(first_row_ + row, params_.heads));
+    return reinterpret_cast<uint4*>(params_.output.out.row(first_row_ + row, params_.output.heads));
   }
 
   __device__ void write_lse(int row, float highest, float total) const {
-    *reinterpret_cast<float*>(params_.lse.row(first_row_ + row, params_.heads)) =
+    *reinterpret_cast<float*>(params_.output.lse.row(first_row_ + row, params_.output.heads)) =
         highest + __logf(total);
   }
 
@@ -297,18 +297,19 @@ __device__ inline void write_empty_tokens(const DecodeParams& params, int begin,
   if (begin >= end) return;
   constexpr int kWarps = kMergeCrewThreads / kWarpThreads;
   const int lane = lane_index();
-  const int chunks = params.latent_dim * DecodeParams::kElementBytes / sizeof(uint4);
-  const int end_row = min(end, params.tokens) * params.heads.value();
+  const int chunks = params.output.columns * kElementBytes / sizeof(uint4);
+  const int end_row = min(end, params.output.tokens) * params.output.heads.value();
   const int warp = ((threadIdx.y * gridDim.y + blockIdx.y) * gridDim.x + blockIdx.x) * kWarps +
                    threadIdx.x / kWarpThreads;
 #pragma unroll 1
-  for (int row = begin * params.heads.value() + warp; row < end_row;
+  for (int row = begin * params.output.heads.value() + warp; row < end_row;
        row += gridDim.x * gridDim.y * blockDim.y * kWarps) {
 #pragma unroll 1
     for (int chunk = lane; chunk < chunks; chunk += kWarpThreads) {
-      reinterpret_cast<uint4*>(params.out.row(row, params.heads))[chunk] = {};
+      reinterpret_cast<uint4*>(params.output.out.row(row, params.output.heads))[chunk] = {};
     }
-    if (lane == 0) *reinterpret_cast<float*>(params.lse.row(row, params.heads)) = -kInfinity;
+    if (lane == 0)
+      *reinterpret_cast<float*>(params.output.lse.row(row, params.output.heads)) = -kInfinity;
   }
 }
 
@@ -341,7 +342,7 @@ __global__ void __launch_bounds__(kMergeCrews* kMergeCrewThreads, 1)
     if (index < header.split_pieces) piece = params.plan.split_pieces[index];
   }
   write_empty_tokens(params, 0, header.first_token);
-  write_empty_tokens(params, header.end_token, params.tokens);
+  write_empty_tokens(params, header.end_token, params.output.tokens);
 }
 
 }  // namespace latentia::detail::gpu

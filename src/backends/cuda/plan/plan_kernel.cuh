@@ -1,4 +1,4 @@
-// The planner: one block that turns lengths into the pieces of decode_plan.cuh.
+// The planner: one block that turns lengths into the pieces of piece.cuh.
 //
 // It lays the units end to end by cost and cuts that line into equal shares. Where it costs little
 // more, it deals equal parts of units, or whole units, round the partitions instead, so that no
@@ -9,7 +9,10 @@
 #include <climits>
 #include <cub/block/block_scan.cuh>
 
-#include "backends/cuda/decode_plan.cuh"
+#include "backends/cuda/plan/piece.cuh"
+#include "backends/cuda/ptx/divisor.cuh"
+#include "backends/cuda/ptx/primitives.cuh"
+#include "backends/interface/kernel.hpp"
 
 namespace latentia::detail::gpu {
 

@@ -6,7 +6,9 @@
 
 #include <algorithm>
 
-#include "backends/cuda/decode_plan.cuh"
+#include "backends/cuda/plan/piece.cuh"
+#include "backends/cuda/ptx/primitives.cuh"
+#include "latentia/config.hpp"
 
 namespace latentia::detail::gpu {
 

@@ -5,11 +5,10 @@
 
 #include "backends/cuda/ptx/primitives.cuh"
 
-namespace latentia::detail::hopper {
-
-using namespace gpu;  // NOLINT(google-build-using-namespace): Hopper builds on the shared layer
+namespace latentia::detail::gpu {
 
 constexpr int kWarpgroupThreads = 128;
+constexpr int kWarpgroupWarps = kWarpgroupThreads / kWarpThreads;
 
 // An mbarrier. A phase ends when its arrivals and its expected bytes have all come.
 class Barrier {
@@ -100,4 +99,4 @@ __device__ inline void lower_register_limit() {
   asm volatile("setmaxnreg.dec.sync.aligned.u32 %0;" ::"n"(kRegisters));
 }
 
-}  // namespace latentia::detail::hopper
+}  // namespace latentia::detail::gpu

@@ -5,7 +5,7 @@
 
 #include "backends/cuda/ptx/barrier.cuh"
 
-namespace latentia::detail::hopper {
+namespace latentia::detail::gpu {
 
 __device__ inline int cluster_rank() { return static_cast<int>(__clusterRelativeBlockRank()); }
 
@@ -41,4 +41,4 @@ __device__ inline void sync_cluster() {
   asm volatile("barrier.cluster.arrive.relaxed; barrier.cluster.wait;" ::: "memory");
 }
 
-}  // namespace latentia::detail::hopper
+}  // namespace latentia::detail::gpu

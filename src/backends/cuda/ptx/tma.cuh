@@ -11,7 +11,7 @@
 #include "backends/cuda/ptx/barrier.cuh"
 #include "backends/cuda/ptx/launch.cuh"
 
-namespace latentia::detail::hopper {
+namespace latentia::detail::gpu {
 
 struct TensorAxis {
   std::int64_t size;
@@ -23,18 +23,24 @@ struct TensorAxis {
 class TensorMapEncoder {
  public:
   TensorMapEncoder() {
+    constexpr const char* kName = "cuTensorMapEncodeTiled";
+    auto** function = reinterpret_cast<void**>(&encode_);
+    // CUDA 12.5 brought the first call, and CUDA 13 removed the second.
+#if CUDART_VERSION >= 12050
     constexpr int kFirstVersionWithTensorMaps = 12000;
-    require(cudaGetDriverEntryPointByVersion("cuTensorMapEncodeTiled",
-                                             reinterpret_cast<void**>(&encode_),
-                                             kFirstVersionWithTensorMaps, cudaEnableDefault),
-            "find the tensor map encoder");
+    const cudaError_t status = cudaGetDriverEntryPointByVersion(
+        kName, function, kFirstVersionWithTensorMaps, cudaEnableDefault);
+#else
+    const cudaError_t status = cudaGetDriverEntryPoint(kName, function, cudaEnableDefault);
+#endif
+    require(status, "find the tensor map encoder");
   }
 
   // Axes run from the dense one outwards, and none is empty. Boxes land with the 128-byte swizzle,
   // and what lies outside the tensor reads as zero.
   template <std::size_t kRank>
   CUtensorMap encode(void* data, const TensorAxis (&axes)[kRank]) const {
-    constexpr int kElementBytes = 2;
+    constexpr int kValueBytes = 2;
     constexpr int kAlignment = 16;
     std::array<cuuint64_t, kRank> sizes{};
     std::array<cuuint64_t, kRank> strides{};
@@ -43,7 +49,7 @@ class TensorMapEncoder {
     for (std::size_t axis = 0; axis < kRank; ++axis) {
       sizes[axis] = axes[axis].size;
       // An axis of one element may carry any stride, but the encoder checks it all the same.
-      strides[axis] = axes[axis].size == 1 ? kAlignment : axes[axis].stride * kElementBytes;
+      strides[axis] = axes[axis].size == 1 ? kAlignment : axes[axis].stride * kValueBytes;
       box[axis] = axes[axis].box;
       steps[axis] = 1;
     }
@@ -79,8 +85,6 @@ struct CachePolicy {
     return policy;
   }
 };
-
-using gpu::copy_async;
 
 __device__ inline void copy_async(std::uint32_t destination, const void* source, bool valid,
                                   CachePolicy policy) {
@@ -126,4 +130,4 @@ __device__ inline void multicast_box(std::uint32_t destination, const CUtensorMa
       : "memory");
 }
 
-}  // namespace latentia::detail::hopper
+}  // namespace latentia::detail::gpu

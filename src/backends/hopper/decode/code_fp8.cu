@@ -1,6 +1,7 @@
 #include "backends/hopper/decode/code.cuh"
 #include "backends/hopper/decode/swapped.cuh"
 #include "backends/hopper/decode/swapped_fp8.cuh"
+#include "base/message.hpp"
 
 namespace latentia::detail::hopper {
 namespace {
@@ -19,8 +20,14 @@ KernelCode code(int rows) {
 
 template <class Element>
 KernelCode code(CacheFormat format, int rows) {
-  return format == CacheFormat::fp8 ? code<Element, CacheFormat::fp8>(rows)
-                                    : code<Element, CacheFormat::fp8_block>(rows);
+  switch (format) {
+    case CacheFormat::fp8:
+      return code<Element, CacheFormat::fp8>(rows);
+    case CacheFormat::fp8_block:
+      return code<Element, CacheFormat::fp8_block>(rows);
+    default:
+      fail("Hopper's FP8 kernels do not take cache_format '", name_of(format), "'");
+  }
 }
 
 }  // namespace

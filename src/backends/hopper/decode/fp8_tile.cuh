@@ -6,19 +6,20 @@
 #pragma once
 
 #include "backends/hopper/decode/tile.cuh"
+#include "formats/layout.hpp"
 
 namespace latentia::detail::hopper {
 
 template <CacheFormat kFormat>
 struct Fp8Tile {
   static constexpr bool kIsNative = false;
-  static constexpr bool kHasBlocks = kFormat == CacheFormat::fp8_block;
   static constexpr int kLatentDim = 512;
-  static constexpr int kRopeDim = 64;
-  static constexpr int kBlockColumns = 128;
-  static constexpr int kBlocks = kLatentDim / kBlockColumns;
-  static constexpr int kRotaryOffset = kLatentDim + (kHasBlocks ? kBlocks * 4 : 0);
-  static constexpr int kRowBytes = kRotaryOffset + kRopeDim * (kHasBlocks ? 2 : 1);
+  static constexpr CacheLayout kLayout{format_of(kFormat), DType::bfloat16, kLatentDim, 64};
+  static constexpr int kBlocks = kLayout.blocks;
+  static constexpr bool kHasBlocks = kBlocks > 0;
+  static constexpr int kBlockColumns = kHasBlocks ? kLayout.block_values : kLatentDim;
+  static constexpr int kRotaryOffset = kLayout.rope.offset;
+  static constexpr int kRowBytes = kLayout.row_bytes;
   static constexpr int kBoxBytes = kGroupRows * kRowBytes;
   static constexpr int kGroupBytes = kBoxBytes + kChunkBytes;
 

@@ -6,6 +6,8 @@
 #pragma once
 
 #include "backends/cuda/ptx/cluster.cuh"
+#include "backends/cuda/ptx/ring.cuh"
+#include "backends/hopper/decode/box_target.cuh"
 #include "backends/hopper/decode/tile.cuh"
 
 namespace latentia::detail::hopper {
@@ -67,13 +69,13 @@ class PagedLoader {
     query_cursor().advance();
     for (int record = 0, is_first = true;; record = shared_.notes.next(record), is_first = false) {
       int begin = warp_uniform(piece->key_begin);
-      int entry = decode.table_entry(*piece, own_key(begin));
+      int entry = decode.keys.table_entry(*piece, own_key(begin));
       if (!is_first) load_queries(*piece, shared_.notes.pieces[record]);
       for (int tiles = warp_uniform(tile_count(*piece)); tiles > 0; --tiles) {
-        const KeyPlace place = decode.place(*piece, own_key(begin), entry);
+        const KeyPlace place = decode.keys.place(*piece, own_key(begin), entry);
         begin += kTileKeys;
         // Before the copies, or it would come back only after them.
-        entry = decode.table_entry(*piece, own_key(begin));
+        entry = decode.keys.table_entry(*piece, own_key(begin));
         load_keys(place);
       }
       if (piece->next == Piece::kNone) break;
@@ -114,9 +116,9 @@ class PagedLoader {
     for (int base = warp_ * kCopyRows; base < Shared::kRows; base += kWarpgroupWarps * kCopyRows) {
       const int row = base + lane_copy_row();
       const int index = piece.first_row + first + row;
-      tile.load_row(row, decode.q_latent.row(index, decode.heads),
-                    decode.q_rope.row(index, decode.heads), decode.rope_dim,
-                    first + row < decode.live_rows(piece));
+      tile.load_row(row, decode.products.q_latent.row(index, decode.products.heads),
+                    decode.products.q_rope.row(index, decode.products.heads),
+                    decode.products.rope_dim, first + row < decode.output.live_rows(piece));
     }
     filled.hold_for_copies();
     if (warp_ == 0 && lane_index() < static_cast<int>(sizeof(Piece) / sizeof(int))) {
@@ -176,7 +178,7 @@ class PagedLoader {
     if constexpr (KeyTile::kIsNative) {
       target.load(params_.cache_map, first.offset, first.page);
     } else {
-      target.load(params_.decode.key_row(first), KeyTile::kBoxBytes);
+      target.load(params_.decode.keys.key_row(first), KeyTile::kBoxBytes);
     }
   }
 
@@ -185,7 +187,7 @@ class PagedLoader {
     if constexpr (!KeyTile::kIsNative) {
       if (const int lane = lane_index(); lane / kGroupRows == group) {
         const BoxTarget target{tile.row(warp_ * kWarpKeys + lane), filled, policy(1), false};
-        target.load(params_.decode.key_row(place), KeyTile::kRowBytes);
+        target.load(params_.decode.keys.key_row(place), KeyTile::kRowBytes);
       }
       __syncwarp();
     }
@@ -193,13 +195,13 @@ class PagedLoader {
 
   __device__ void copy_group(KeyTile tile, int group, KeyPlace places) const {
     // The tokens of a sparse prompt choose many of the same keys.
-    const CachePolicy keeping = params_.decode.is_sparse ? CachePolicy::reused() : policy(1);
+    const CachePolicy keeping = params_.decode.keys.is_sparse ? CachePolicy::reused() : policy(1);
 #pragma unroll 1
     for (int base = 0; base < kGroupRows; base += kCopyRows) {
       const int key = group * kGroupRows + base + lane_copy_row();
       const KeyPlace place = place_of(places, key);
-      tile.load_key(warp_ * kWarpKeys + key, params_.decode.key_row(place), params_.decode.rope_dim,
-                    place.page >= 0, keeping);
+      tile.load_key(warp_ * kWarpKeys + key, params_.decode.keys.key_row(place),
+                    params_.decode.products.rope_dim, place.page >= 0, keeping);
     }
   }
 
@@ -215,16 +217,16 @@ class PagedLoader {
 __device__ inline void prefetch_first_keys(const PagedDecodeParams& params, const Piece& piece) {
   constexpr int kKeys = 16;
   const DecodeParams& decode = params.decode;
-  const int page_size = decode.page_size.value();
+  const int page_size = decode.keys.page_size.value();
   const int skipped = static_cast<int>(blockIdx.x) * kKeys;
   const int offset =
-      piece.key_begin - decode.page_size.quotient(piece.key_begin) * page_size + skipped;
+      piece.key_begin - decode.keys.page_size.quotient(piece.key_begin) * page_size + skipped;
   const int keys = min(min(kKeys, page_size - offset), piece.key_end - piece.key_begin - skipped);
   const bool exists =
-      static_cast<unsigned>(piece.likely_page) < static_cast<unsigned>(decode.pages);
+      static_cast<unsigned>(piece.likely_page) < static_cast<unsigned>(decode.keys.pages);
   if (params.has_dense_pages && exists && keys > 0 && elect_one()) {
-    prefetch_bytes(decode.key_row({piece.likely_page, offset}),
-                   keys * static_cast<int>(decode.key_bytes));
+    prefetch_bytes(decode.keys.key_row({piece.likely_page, offset}),
+                   keys * static_cast<int>(decode.keys.key_bytes));
   }
 }
 

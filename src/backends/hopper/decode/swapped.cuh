@@ -74,7 +74,7 @@ struct SwappedDecode {
       const Piece& piece = shared.notes.pieces[record];
       const auto query_tile = shared.query_tile(queries.slot);
       Softmax softmax(params, piece, first_row_of_block(), shared.softmax, warp);
-      Products::prepare_queries(query_tile, params.scale_log2 * cache_scale, warp,
+      Products::prepare_queries(query_tile, params.products.scale_log2 * cache_scale, warp,
                                 [&](int row, float scale) { softmax.set_scale(row, scale); });
       for (int left = warp_uniform(tile_count(piece)); left > 0; --left, ++all_tiles) {
         const auto keys = RingCursor<Shared::kSlots>::after(all_tiles);

@@ -28,7 +28,7 @@ struct Fp8Products {
   __device__ static int first_key(int warp) { return KeyTile::first_key(warp); }
 
   __device__ static float cache_scale(const DecodeParams& params) {
-    return KeyTile::kHasBlocks ? 1 : *params.cache_scale;
+    return KeyTile::kHasBlocks ? 1 : *params.products.cache_scale;
   }
 
   // Rewrites the queries in place for widen_keys(). Two quads of lanes share a row, and

@@ -5,6 +5,7 @@
 // A row's results depend on its own scores alone, so they have the same bits for every kRows.
 #pragma once
 
+#include "backends/hopper/decode/rescale.cuh"
 #include "backends/hopper/decode/swapped_layout.cuh"
 
 namespace latentia::detail::hopper {
@@ -53,7 +54,7 @@ class SwappedSoftmax {
 #pragma unroll
     for (int base = 0; base < kRows; base += kWarpThreads) {
       RowState& state = scratch_.rows[warp_][(base + lane_index()) % kRows];
-      if constexpr (!Products::kScalesRows) state.scale = params.scale_log2;
+      if constexpr (!Products::kScalesRows) state.scale = params.products.scale_log2;
       state.maximum = kLowestMaximum;
     }
     __syncwarp();
@@ -72,8 +73,8 @@ class SwappedSoftmax {
     const int tile = tile_count(piece_) - tiles_left;
     if (const int row = warp_ * kWarpThreads + lane_index(); row < kRows) {
       scratch_.visible[row] =
-          params_.visible_keys(piece_, first_row_ + row, piece_.key_begin + tile * kTileKeys,
-                               params_.hidden_tokens(piece_, first_row_ + row));
+          params_.mask.visible_keys(piece_, first_row_ + row, piece_.key_begin + tile * kTileKeys,
+                                    params_.mask.hidden_tokens(piece_, first_row_ + row));
     }
     sync_threads(kScorerBarrier, kWarpgroupThreads);
   }
@@ -111,11 +112,12 @@ class SwappedSoftmax {
     if (const int row = warp_ * kWarpThreads + lane_index(); row < kRows) {
       const float4 warps = scratch_.totals[row];
       const float total = (warps.x + warps.y) + (warps.z + warps.w);
-      const bool is_live = first_row_ + row < params_.live_rows(piece_);
+      const bool is_live = first_row_ + row < params_.output.live_rows(piece_);
       results.normalisers[row] = reciprocal_or_zero(total) * (cache_scale * value_scaler_.unit());
-      results.destinations[row] = is_live ? params_.out_row(piece_, first_row_ + row) : nullptr;
+      results.destinations[row] =
+          is_live ? params_.output.out_row(piece_, first_row_ + row) : nullptr;
       if (is_live) {
-        *params_.lse_of(piece_, first_row_ + row) =
+        *params_.output.lse_of(piece_, first_row_ + row) =
             log_sum(scratch_.rows[warp_][row].maximum, total);
       }
     }

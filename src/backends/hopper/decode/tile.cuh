@@ -7,7 +7,7 @@
 
 #include <concepts>
 
-#include "backends/cuda/decode_plan.cuh"
+#include "backends/cuda/decode_params.cuh"
 #include "backends/cuda/ptx/tma.cuh"
 #include "backends/hopper/mma/wgmma.cuh"
 
@@ -15,18 +15,9 @@ namespace latentia::detail::hopper {
 
 constexpr int kTileKeys = 64;
 constexpr int kGroupRows = 8;
-constexpr int kWarpgroupWarps = kWarpgroupThreads / kWarpThreads;
 constexpr int kPanelChunks = kPanelRowBytes / kChunkBytes;
 constexpr int kPanelSteps = kPanelColumns / kProductDepth;
 constexpr int kCopyRows = kWarpThreads / kPanelChunks;  // A warp copies these at once.
-
-// A row's maximum moves only when a score passes it by this many powers of two, which float16 can
-// still hold. Weights are thus first taken against the old maxima, and rarely have to be taken
-// again.
-constexpr int kRescaleMargin = 15;
-
-// Below 2^margin, so that whether a row's maximum moves never depends on the rows beside it.
-constexpr float suspect_weight(int margin) { return 0.99F * static_cast<float>(1 << margin); }
 
 // The row of a warp's kCopyRows that this lane helps to copy.
 __device__ inline int lane_copy_row() { return lane_index() / kPanelChunks; }
@@ -70,7 +61,7 @@ struct Tile {
                  policy...);
     }
     copy_async(destination + kRotaryPanel * kPanelAlignment, rope + index * kChunkBytes,
-               valid && index * kChunkBytes < rope_dim * DecodeParams::kElementBytes, policy...);
+               valid && index * kChunkBytes < rope_dim * kElementBytes, policy...);
   }
 
   __device__ void load_key(int row, const std::byte* key, int rope_dim, bool valid,
@@ -95,50 +86,6 @@ struct Tile {
   }
 };
 
-// Where a box of keys goes: to this block, or to the same place in both blocks of the cluster.
-struct BoxTarget {
-  static constexpr std::uint16_t kBothBlocks = 0b11;
-
-  std::uint32_t address;
-  Barrier& filled;
-  CachePolicy policy;
-  bool is_shared;
-
-  __device__ void load(const CUtensorMap& map, int offset, int page) const {
-    if (is_shared) {
-      asm volatile(
-          "cp.async.bulk.tensor.4d.shared::cluster.global.mbarrier::complete_tx::bytes"
-          ".multicast::cluster.L2::cache_hint [%0], [%1, {0, %2, 0, %3}], [%4], %5, %6;" ::"r"(
-              address),
-          "l"(&map), "r"(offset), "r"(page), "r"(filled.address()), "h"(kBothBlocks),
-          "l"(policy.bits)
-          : "memory");
-    } else {
-      asm volatile(
-          "cp.async.bulk.tensor.4d.shared::cluster.global.mbarrier::complete_tx::bytes"
-          ".L2::cache_hint [%0], [%1, {0, %2, 0, %3}], [%4], %5;" ::"r"(address),
-          "l"(&map), "r"(offset), "r"(page), "r"(filled.address()), "l"(policy.bits)
-          : "memory");
-    }
-  }
-
-  __device__ void load(const std::byte* source, int bytes) const {
-    if (is_shared) {
-      asm volatile(
-          "cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes"
-          ".multicast::cluster.L2::cache_hint [%0], [%1], %2, [%3], %4, %5;" ::"r"(address),
-          "l"(source), "r"(bytes), "r"(filled.address()), "h"(kBothBlocks), "l"(policy.bits)
-          : "memory");
-    } else {
-      asm volatile(
-          "cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes"
-          ".L2::cache_hint [%0], [%1], %2, [%3], %4;" ::"r"(address),
-          "l"(source), "r"(bytes), "r"(filled.address()), "l"(policy.bits)
-          : "memory");
-    }
-  }
-};
-
 // An empty piece still has one tile, of zeros, so that it takes the same path as any other.
 __device__ inline int tile_count(const Piece& piece) {
   return max(1, ceil_div(piece.key_end - piece.key_begin, kTileKeys));
@@ -146,58 +93,9 @@ __device__ inline int tile_count(const Piece& piece) {
 
 // How many of a piece's tiles hide no key from `first_row` or any later row.
 __device__ inline int open_tiles(const DecodeParams& params, const Piece& piece, int first_row) {
-  const int limit = params.open_limit(piece, first_row);
+  const int limit = params.mask.open_limit(piece, first_row);
   return warp_uniform(limit < piece.key_end ? (limit - piece.key_begin) / kTileKeys
                                             : tile_count(piece));
 }
-
-// A position in a ring of buffers that a producer fills and consumers empty.
-template <int kSlots>
-struct RingCursor {
-  int slot = 0;
-  std::uint32_t parity = 0;
-
-  __device__ static RingCursor after(unsigned steps) {
-    return {static_cast<int>(steps % kSlots), steps / kSlots % 2};
-  }
-
-  __device__ void advance() {
-    if (++slot < kSlots) return;
-    slot = 0;
-    parity ^= 1;
-  }
-};
-
-template <int kSlots>
-struct RingBarriers {
-  Barrier filled[kSlots];
-  Barrier emptied[kSlots];
-
-  // Each warp that fills or empties a slot arrives once.
-  __device__ void init(int emptying_warps) {
-    for (int slot = 0; slot < kSlots; ++slot) {
-      filled[slot].init(kWarpgroupWarps);
-      emptied[slot].init(emptying_warps);
-    }
-  }
-
-  __device__ void wait_until_empty(RingCursor<kSlots> at) { emptied[at.slot].wait(at.parity ^ 1); }
-
-  __device__ void wait_until_full(RingCursor<kSlots> at) { filled[at.slot].wait(at.parity); }
-
-  // Waits for the next slot to fill, and moves past it.
-  __device__ int claim(RingCursor<kSlots>& at) {
-    const int slot = at.slot;
-    wait_until_empty(at);
-    at.advance();
-    return slot;
-  }
-
-  // For a whole warp.
-  __device__ void release(int slot) {
-    __syncwarp();
-    if (elect_one()) emptied[slot].arrive();
-  }
-};
 
 }  // namespace latentia::detail::hopper

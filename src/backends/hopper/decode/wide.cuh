@@ -11,6 +11,7 @@
 #pragma once
 
 #include "backends/hopper/decode/paged_loader.cuh"
+#include "backends/hopper/decode/rescale.cuh"
 
 namespace latentia::detail::hopper {
 
@@ -118,13 +119,13 @@ struct WideDecode {
       fence_async_proxy();
       __syncwarp();
       const int first = first_row_of_block();
-      const int rows = params_.decode.live_rows(piece) - first;
+      const int rows = params_.decode.output.live_rows(piece) - first;
 #pragma unroll
       for (int base = 0; base < 16; base += kCopyRows) {
         const int row = warp_ * 16 + base + lane_copy_row();
         if (row < rows) {
           shared_.key_tile(slot).template store_row<kCount>(
-              row, kFirstPanel, params_.decode.out_row(piece, first + row));
+              row, kFirstPanel, params_.decode.output.out_row(piece, first + row));
         }
       }
       __syncwarp();
@@ -233,8 +234,8 @@ struct WideDecode {
 #pragma unroll
       for (int half = 0; half < 2; ++half) {
         const int row = first_row_of_block() + this->row_of(half);
-        KeySet visible = decode.visible_keys(piece, row, piece.key_begin + tile * kTileKeys,
-                                             decode.hidden_tokens(piece, row));
+        KeySet visible = decode.mask.visible_keys(piece, row, piece.key_begin + tile * kTileKeys,
+                                                  decode.mask.hidden_tokens(piece, row));
         visible = (visible & shared_.notes.present[slot].all) >> lane_index() % 4 * 2;
 #pragma unroll
         for (int i = 0; i < kPanelValues / 2; ++i) {
@@ -256,7 +257,7 @@ struct WideDecode {
       float highest = fmaxf(even, odd);
       highest = fmaxf(highest, __shfl_xor_sync(kAllLanes, highest, 1));
       highest = fmaxf(highest, __shfl_xor_sync(kAllLanes, highest, 2));
-      highest = __fmul_rn(highest, params_.decode.scale_log2);
+      highest = __fmul_rn(highest, params_.decode.products.scale_log2);
       const float maximum = highest > maxima_[half] + kRescaleMargin ? highest : maxima_[half];
       const float factor = fast_exp2(maxima_[half] - maximum);
       maxima_[half] = maximum;
@@ -274,8 +275,8 @@ struct WideDecode {
 #pragma unroll
         for (int i = 0; i < 4; ++i) {
           const auto weight = [&](int column) {
-            return fast_exp2(fmaf(scores[8 * step + 2 * i + column], params_.decode.scale_log2,
-                                  -maxima_[i % 2]));
+            return fast_exp2(fmaf(scores[8 * step + 2 * i + column],
+                                  params_.decode.products.scale_log2, -maxima_[i % 2]));
           };
           const float2 weights{weight(0), weight(1)};
           sums[i % 2] += weights.x + weights.y;
@@ -317,8 +318,8 @@ struct WideDecode {
 
       const int half = lane_index() % 4;
       const int row = first_row_of_block() + this->row_of(half);
-      if (half < 2 && row < params_.decode.live_rows(piece)) {
-        *params_.decode.lse_of(piece, row) =
+      if (half < 2 && row < params_.decode.output.live_rows(piece)) {
+        *params_.decode.output.lse_of(piece, row) =
             half == 0 ? log_sum(maxima_[0], totals_[0]) : log_sum(maxima_[1], totals_[1]);
       }
       wait_for_products();

@@ -14,6 +14,8 @@
 
 namespace latentia::detail::hopper {
 
+using namespace gpu;  // NOLINT(google-build-using-namespace): Hopper builds on the shared layer
+
 constexpr int kPanelColumns = 64;
 constexpr int kPanelRowBytes = 128;
 constexpr int kPanelAlignment = 1024;

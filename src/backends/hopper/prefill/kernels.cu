@@ -40,7 +40,7 @@ const Instance* find_instance(const Config& config) {
   return nullptr;
 }
 
-std::optional<std::string> refusal(const Config& config, const DeviceInfo& device) {
+Refusal limits(const Config& config, const DeviceInfo& device) {
   constexpr int kHopper = 90;
   if (device.compute_capability != kHopper) return "needs a GPU of compute capability 9.0";
   if (config.dtype != DType::bfloat16 && config.dtype != DType::float16) {
@@ -160,17 +160,21 @@ class HopperPrefill final : public PrefillKernel {
 }  // namespace
 }  // namespace hopper::prefill
 
-std::vector<PrefillEntry> hopper_prefill_entries() {
-  return {{.name = "hopper_prefill",
-           .backend = "hopper",
-           .refusal = hopper::prefill::refusal,
+std::vector<KernelEntry> hopper_prefill_entries() {
+  return {{.traits = {.name = "hopper_prefill",
+                      .backend = "hopper",
+                      .operation = Operation::prefill,
+                      .formats = kEveryFormat,
+                      .features = {Feature::batch_invariant}},
+           .limits = hopper::prefill::limits,
            .scratch_bytes =
                [](const Config& config, const DeviceInfo& device) {
                  return hopper::prefill::ScratchLayout(config, device).bytes;
                },
-           .create = [](const KernelContext& context) -> std::unique_ptr<PrefillKernel> {
-             return std::make_unique<hopper::prefill::HopperPrefill>(context);
-           }}};
+           .create =
+               [](const KernelContext& context) {
+                 return std::make_unique<hopper::prefill::HopperPrefill>(context);
+               }}};
 }
 
 }  // namespace latentia::detail

@@ -6,6 +6,6 @@
 
 namespace latentia::detail {
 
-std::vector<PrefillEntry> hopper_prefill_entries();
+std::vector<KernelEntry> hopper_prefill_entries();
 
 }  // namespace latentia::detail

@@ -3,7 +3,7 @@
 #include <climits>
 #include <string>
 
-#include "backends/cuda/decode_plan.cuh"
+#include "backends/cuda/decode_planner.cuh"
 #include "backends/cuda/merge/split_merge.cuh"
 #include "backends/cuda/plan/plan_kernel.cuh"
 #include "backends/cuda/plan/sparse_plan.cuh"
@@ -74,7 +74,7 @@ struct Layout {
     requests = take(config.max_batch * sizeof(RequestRecord));
     units = take(unit_capacity * sizeof(UnitRecord));
     partial_lse = take(partial_rows * sizeof(float));
-    partial_out = take(partial_rows * config.latent_dim * DecodeParams::kElementBytes);
+    partial_out = take(partial_rows * config.latent_dim * kElementBytes);
   }
 
   std::size_t take(std::size_t size) {
@@ -104,31 +104,35 @@ RowTensor row_tensor(const TensorView& view) {
   return {static_cast<std::byte*>(view.data), view.strides[0] * bytes, view.strides[1] * bytes};
 }
 
-DecodeParams decode_params(const KernelContext& context, std::byte* scratch, const WorkShape& shape,
+DecodeParams decode_params(const KernelContext& context, const WorkShape& shape,
                            const Layout& layout, const DecodeArgs& args) {
   const Config& config = context.config;
-  const std::int64_t cache_bytes = element_bytes(args.cache.dtype);
-  return {.plan = plan_view(scratch, shape, layout),
-          .q_latent = row_tensor(args.q_latent),
-          .q_rope = row_tensor(args.q_rope),
-          .out = row_tensor(args.out),
-          .lse = row_tensor(args.lse),
-          .cache = static_cast<const std::byte*>(args.cache.data),
-          .page_bytes = args.cache.strides[0] * cache_bytes,
-          .key_bytes = args.cache.strides[1] * cache_bytes,
-          .cache_scale = args.scale,
-          .partial_out = at<std::byte>(scratch, layout.partial_out),
-          .partial_lse = at<float>(scratch, layout.partial_lse),
+  const Divisor heads(config.heads);
+  const Divisor page_size(args.cache.page_size);
+  return {.plan = plan_view(context.scratch, shape, layout),
           .fault = context.fault,
-          .heads = Divisor(config.heads),
-          .page_size = Divisor(config.page_size),
-          .entry_keys = Divisor(config.page_size),
-          .format = config.cache_format,
-          .pages = static_cast<int>(std::min<std::int64_t>(args.cache.shape[0], INT_MAX)),
-          .tokens = static_cast<int>(args.q_latent.shape[0]),
-          .latent_dim = config.latent_dim,
-          .rope_dim = config.rope_dim,
-          .scale_log2 = static_cast<float>(config.softmax_scale * kLog2OfE)};
+          .keys = {.cache = args.cache.data,
+                   .page_bytes = args.cache.page_bytes,
+                   .key_bytes = args.cache.token_bytes,
+                   .fault = context.fault,
+                   .page_size = page_size,
+                   .entry_keys = page_size,
+                   .pages = args.cache.pages},
+          .mask = {.heads = heads},
+          .products = {.q_latent = row_tensor(args.q_latent),
+                       .q_rope = row_tensor(args.q_rope),
+                       .cache_scale = args.cache.scale,
+                       .heads = heads,
+                       .format = config.cache_format,
+                       .rope_dim = config.rope_dim,
+                       .scale_log2 = static_cast<float>(config.softmax_scale * kLog2OfE)},
+          .output = {.out = row_tensor(args.out),
+                     .lse = row_tensor(args.lse),
+                     .partial_out = at<std::byte>(context.scratch, layout.partial_out),
+                     .partial_lse = at<float>(context.scratch, layout.partial_lse),
+                     .heads = heads,
+                     .tokens = static_cast<int>(args.q_latent.shape[0]),
+                     .columns = config.latent_dim}};
 }
 
 auto merge_kernel(DType dtype) {
@@ -190,21 +194,19 @@ void DecodePlanner::plan(const Batch& batch, Stream stream) const {
 }
 
 DecodeParams DecodePlanner::params(const Batch& batch, const DecodeArgs& args) const {
-  DecodeParams params =
-      decode_params(context_, context_.scratch, shape_, Layout(context_.config, shape_), args);
+  DecodeParams params = decode_params(context_, shape_, Layout(context_.config, shape_), args);
   if (batch.tree_mask.data != nullptr) {
-    params.tree_mask = static_cast<const KeySet*>(batch.tree_mask.data);
-    params.tree_tokens = static_cast<int>(batch.tree_mask.shape[0]);
+    params.mask.tree_mask = static_cast<const KeySet*>(batch.tree_mask.data);
+    params.mask.tree_tokens = static_cast<int>(batch.tree_mask.shape[0]);
   }
   return params;
 }
 
 DecodeParams DecodePlanner::plan_sparse(const SparseArgs& args, Stream stream) const {
   const Layout layout(sparse_limits(context_.config, shape_), shape_);
-  DecodeParams params =
-      decode_params(context_, context_.sparse_scratch, shape_, layout, args.decode);
-  params.entry_keys = Divisor(1);
-  params.is_sparse = true;
+  DecodeParams params = decode_params(context_, shape_, layout, args.decode);
+  params.keys.entry_keys = Divisor(1);
+  params.keys.is_sparse = true;
   const SparsePlan plan(params.plan, shape_, context_.config, args.indices);
   launch(plan_sparse_pieces,
          {.blocks = static_cast<unsigned>(ceil_div(plan.threads(), SparsePlan::kThreads)),

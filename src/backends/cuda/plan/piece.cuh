@@ -1,0 +1,77 @@
+// How a decode step is shared out over a GPU.
+//
+// A row is one head of one query token, numbered token * heads + head. A unit is up to
+// `unit_rows` consecutive rows of one request. A piece is a unit and a run of its keys. Each of
+// `partitions` workers, a block or a gang of blocks, follows its own list of pieces. Pieces of a
+// unit that was cut write partial results, which a second kernel merges in a fixed order.
+#pragma once
+
+#include <cstdint>
+#include <limits>
+
+namespace latentia::detail::gpu {
+
+struct WorkShape {
+  static constexpr int kMaxPartitions = 512;
+
+  int unit_rows;
+  int partitions;
+  int key_quantum;  // Pieces start at multiples of this many keys, a power of two.
+  int piece_cost;   // What starting and ending a piece costs, in quanta.
+
+  [[nodiscard]] int signature() const { return unit_rows * 2 * kMaxPartitions + partitions; }
+};
+
+struct alignas(64) Piece {
+  static constexpr int kNone = -1;
+  static constexpr int kNoTree = std::numeric_limits<int>::max() / 2;
+
+  const std::int32_t* table;  // The request's row of the block table, or a token's list of slots.
+  int request;                // In sparse attention each token is one.
+  int q_end;                  // One past the request's last token.
+  int first_row;
+  int rows;  // Zero only as the first piece of a partition that has no work.
+  int key_begin;
+  int key_end;         // May equal key_begin: the rows are then written as empty.
+  int visible_offset;  // Token t sees the keys below visible_offset + t.
+  int tree_begin;      // The key of the request's first new token, or kNoTree.
+  int next;            // In `pieces`, or kNone.
+  int part;
+  int parts;
+  int partial_row;  // Where the unit's results go if parts > 1: by row, then by part.
+  int likely_page;  // Of the first key, or kNone. A hint: the table may change after the plan.
+
+  __device__ int partial_of(int row) const { return partial_row + row * parts + part; }
+};
+
+// What the merge needs of a piece with parts > 1.
+struct alignas(16) SplitPiece {
+  int first_row;
+  int partial_row;
+  int parts;
+  std::uint16_t part;
+  std::uint16_t rows;
+
+  __device__ static SplitPiece of(const Piece& piece) {
+    return {piece.first_row, piece.partial_row, piece.parts, static_cast<std::uint16_t>(piece.part),
+            static_cast<std::uint16_t>(piece.rows)};
+  }
+};
+
+struct alignas(16) PlanHeader {
+  int signature;
+  int split_pieces;
+  int first_token;  // Tokens outside this range belong to no request.
+  int end_token;
+};
+
+struct PlanView {
+  PlanHeader* header;
+  Piece* first_pieces;  // One for each partition.
+  Piece* pieces;        // The others.
+  SplitPiece* split_pieces;
+  int split_capacity;
+  int signature;
+};
+
+}  // namespace latentia::detail::gpu

@@ -1,0 +1,24 @@
+#pragma once
+
+#include <cstddef>
+#include <cstdint>
+
+#include "backends/cuda/ptx/divisor.cuh"
+
+namespace latentia::detail::gpu {
+
+constexpr int kElementBytes = 2;  // Of the queries and the outputs.
+
+// A [tokens, heads, ...] tensor.
+struct RowTensor {
+  std::byte* data;
+  std::int64_t token_bytes;
+  std::int64_t head_bytes;
+
+  __device__ std::byte* row(int index, const Divisor& heads) const {
+    const int token = heads.quotient(index);
+    return data + token * token_bytes + (index - token * heads.value()) * head_bytes;
+  }
+};
+
+}  // namespace latentia::detail::gpu

@@ -1,0 +1,41 @@
+#include "backends/interface/entry.hpp"
+
+#include <array>
+
+#include "base/message.hpp"
+
+namespace latentia {
+
+std::string_view name_of(Operation operation) {
+  constexpr std::array kNames{"decode", "prefill", "sparse"};
+  return kNames.at(static_cast<std::size_t>(operation));
+}
+
+namespace detail {
+
+std::string_view name_of(Feature feature) {
+  constexpr std::array kNames{"batch_invariant", "tree_mask"};
+  return kNames.at(static_cast<std::size_t>(feature));
+}
+
+FeatureSet features_of(const Config& config, Operation /*operation*/) {
+  FeatureSet features;
+  if (config.batch_invariant) features.insert(Feature::batch_invariant);
+  return features;
+}
+
+Refusal undeclared(const KernelTraits& traits, CacheFormat format, FeatureSet features) {
+  if (!traits.formats.contains(format)) {
+    std::string valid;
+    for (const CacheFormat known : traits.formats.members()) {
+      append_item(valid, message("'", name_of(known), "'"));
+    }
+    return message("cache_format is '", name_of(format), "'; it must be ", valid);
+  }
+  const FeatureSet missing = features - traits.features;
+  if (missing.empty()) return std::nullopt;
+  return message("it does not take ", name_of(missing.members().front()));
+}
+
+}  // namespace detail
+}  // namespace latentia

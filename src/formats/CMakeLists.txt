@@ -1,0 +1,1 @@
+latentia_sources(formats format.cpp)
