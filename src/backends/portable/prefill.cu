@@ -92,7 +92,7 @@ class PortablePrefill final : public PrefillKernel {
                            .key_rows = args.k_nope.shape[0],
                            .tokens = tokens,
                            .requests = requests,
-                           .places = tokens / variant_.rows + std::max(requests, 1),
+                           .places = place_count(tokens, requests, variant_.rows),
                            .group_heads = ceil_div(config.heads, head_groups),
                            .splits = choose_splits(tokens, requests, args.k_nope.shape[0]),
                            .fault = context_.fault};

@@ -1,14 +1,7 @@
-// How a prefill block finds its work from its index alone, with no planning kernel.
-//
-// The grid has numbered places, each for one tile of `rows` queries. Request b's tiles take the
-// places from q_indptr[b] / rows + b on. No two requests then share a place, and the host knows
-// that T / rows + B places are enough without reading q_indptr.
-//
-// Blocks take the places in falling order, so that a request's longest tiles start first. They do
-// so for a few heads at a time, so that tiles that read the same keys run together and find them in
-// L2.
+// How a prefill block finds its tile, by scanning the indptrs for the request that has its place.
 #pragma once
 
+#include "backends/portable/prefill_places.hpp"
 #include "backends/portable/tile.cuh"
 
 namespace latentia::detail::gpu::portable {
@@ -21,16 +14,6 @@ struct PrefillGrid {
   FaultWord* fault;
 };
 
-struct PrefillWork {
-  int head, split, place;
-  // The tile's query rows. `tokens` is zero if no request has a tile at this place.
-  int first_token = 0, tokens = 0;
-  // The request's keys, and the end of its query rows.
-  int first_key = 0, keys = 0, end_token = 0;
-  // True if row `place * rows + threadIdx.x` belongs to no request. This thread must then clear it.
-  bool clears_row = false;
-};
-
 // A mask with bits [begin, end) set. Either bound may lie outside 0 to 32.
 __device__ inline std::uint32_t bits_between(int begin, int end) {
   const auto bits_below = [](int count) { return __funnelshift_lc(~0U, 0, max(count, 0)); };
@@ -41,16 +24,7 @@ __device__ inline std::uint32_t bits_between(int begin, int end) {
 // other requests. If q_indptr falls and two ranges overlap, the earlier request keeps the rows.
 template <int kRows>
 __device__ PrefillWork find_work(const PrefillGrid& grid) {
-  unsigned index = blockIdx.x;
-  const auto take = [&index](unsigned count) {
-    const unsigned digit = index % count;
-    index /= count;
-    return static_cast<int>(digit);
-  };
-  PrefillWork work{.head = take(grid.group_heads),
-                   .split = take(grid.splits),
-                   .place = grid.places - 1 - take(grid.places)};
-  work.head += static_cast<int>(index) * grid.group_heads;
+  PrefillWork work = work_of_block(blockIdx.x, grid.places, grid.group_heads, grid.splits);
 
   const int lane = thread_lane();
   const int thread = static_cast<int>(threadIdx.x);
@@ -76,7 +50,7 @@ __device__ PrefillWork find_work(const PrefillGrid& grid) {
     claimed_end = __shfl_sync(kAllLanes, end, kWarpThreads - 1);
     owned_rows |= bits_between(begin - warp_row, end - warp_row);
 
-    const int tile = work.place - (begin / kRows + request);
+    const int tile = work.place - first_place(begin, request, kRows);
     const int owner =
         __ffs(__ballot_sync(kAllLanes, tile >= 0 && tile < ceil_div(end - begin, kRows))) - 1;
     if (owner >= 0) {

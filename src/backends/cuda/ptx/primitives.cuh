@@ -8,6 +8,7 @@
 #include <limits>
 #include <type_traits>
 
+#include "backends/cuda/arithmetic.hpp"
 #include "base/fault.hpp"
 
 namespace latentia::detail::gpu {
@@ -19,11 +20,6 @@ constexpr float kInfinity = std::numeric_limits<float>::infinity();
 constexpr float kLowestMaximum = -1e38F;
 constexpr float kLog2OfE = 1.4426950408889634F;
 constexpr float kLogOf2 = 0.6931471805599453F;
-
-template <class Integer>
-__host__ __device__ constexpr Integer ceil_div(Integer value, Integer divisor) {
-  return (value + divisor - 1) / divisor;
-}
 
 // Read anew at each call. Otherwise the compiler hoists everything that depends on it out of
 // loops, and runs out of registers.

@@ -6,12 +6,13 @@
 
 #include "backends/cuda/ptx/tma.cuh"
 #include "backends/hopper/mma/wgmma.cuh"
+#include "backends/hopper/prefill/tiling.hpp"
 
 namespace latentia::detail::hopper::prefill {
 
 constexpr int kWarpRows = 16;
 constexpr int kWarpgroupRows = 64;
-constexpr int kTileRows = 2 * kWarpgroupRows;
+static_assert(kTileRows == 2 * kWarpgroupRows);
 constexpr int kMathWarps = kTileRows / kWarpRows;
 constexpr int kThreads = 3 * kWarpgroupThreads;
 constexpr int kStages = 2;
@@ -67,34 +68,6 @@ struct Params {
   unsigned* parts_finished;  // [slot, math warp]; zero between launches.
   float4* parts;             // [slot, math warp, kPartVectors, lane]
   FaultWord* fault;
-};
-
-// One block's work item: a tile of one head's queries, and the keys that it attends to. Key
-// positions count from the request's first key.
-struct Work {
-  static constexpr int kNoMore = -1;
-
-  int steps;       // How many steps the cluster loads, or kNoMore when no work is left.
-  int idle_steps;  // This many leading steps hold keys that only the cluster's other block sees.
-  int head;
-  int first_row;     // The tile's first row in q and out.
-  int foreign_rows;  // This many leading rows of the tile lie before the request's first row.
-  int kv_begin;      // The request's first row in k and v.
-  int key_end;       // Where the first step's keys end. Later steps move towards key 0.
-  int visible_keys;  // The keys that the tile's first row sees. If causal, each row adds one.
-  int part, parts;   // Which part of the tile's keys this is, and how many parts there are.
-  int first_slot;    // The scratch slot of the tile's first part.
-};
-
-struct Request {
-  int q_begin, q_len, kv_begin, kv_len;
-};
-
-// How a request's work items map to tickets. Whole items come first and take one ticket each. Split
-// items follow, and take one ticket for each part.
-struct RequestPlan {
-  Request request;
-  int items, whole_items, parts, first_ticket, first_slot;
 };
 
 template <int kPanels, int kRows>

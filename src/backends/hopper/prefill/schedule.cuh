@@ -21,14 +21,14 @@ template <class Shape>
 class Schedule {
  public:
   __device__ Schedule(const Params& params, RequestPlan (&plans)[kWarpThreads])
-      : params_(params), plans_(plans) {
+      : params_(params), tiling_(params), plans_(plans) {
     float steps = 0;
     for (int first = 0; first < params.requests; first += kWarpThreads) {
       const Request request = read_request(first);
-      const int items = tiles(request) * params.heads;
+      const int items = tiling_.tiles(request) * params.heads;
       items_left_ += __reduce_add_sync(kAllLanes, items);
       steps += 0.5F * static_cast<float>(items) *
-               static_cast<float>(longest(request) + shortest(request));
+               static_cast<float>(tiling_.longest(request) + tiling_.shortest(request));
     }
     fair_steps_ = __fdividef(warp_sum(steps), static_cast<float>(params.clusters));
     last_wave_items_ = static_cast<int>(static_cast<unsigned>(items_left_) % params.clusters);
@@ -50,86 +50,16 @@ class Schedule {
 
   // The lane whose request holds the ticket writes `work`.
   __device__ void describe(int ticket, Work& work) const {
-    const RequestPlan& plan = plans_[thread_lane()];
-    unsigned item = ticket - plan.first_ticket;
-    if (item >= plan.whole_items + (plan.items - plan.whole_items) * plan.parts) return;
-
-    unsigned part = 0;
-    unsigned parts = 1;
-    if (item >= plan.whole_items) {
-      const unsigned piece = item - plan.whole_items;
-      parts = plan.parts;
-      part = piece % parts;
-      item = plan.whole_items + piece / parts;
-      work.first_slot =
-          (plan.first_slot + piece - part) * params_.cluster_blocks + cluster_rank(params_) * parts;
-    }
-    work.part = static_cast<int>(part);
-    work.parts = static_cast<int>(parts);
-
-    // A group has few heads, so that their keys stay in L2, but enough items for the short ones to
-    // balance the long ones. Groups are counted from the request's last item, so that the group
-    // that runs last is a full one.
-    const Request& request = plan.request;
-    const unsigned tile_count = tiles(request);
-    const unsigned group_heads =
-        is_flat(request) ? 1 : ceil_div<unsigned>(kGroupWaves * params_.clusters, tile_count);
-    const unsigned from_end = plan.items - 1 - item;
-    const unsigned first_head = from_end / (group_heads * tile_count) * group_heads;
-    const unsigned heads = min(group_heads, params_.heads - first_head);
-    const unsigned in_group = from_end - first_head * tile_count;
-    work.head = static_cast<int>(first_head + in_group % heads);
-
-    // Tiles and steps are laid out from the request's end, which aligns them with the diagonal.
-    const int rows_after_item = static_cast<int>(tile_count - 1 - in_group / heads) * item_rows();
-    const int key_end = max(0, request.kv_len - (params_.causal ? rows_after_item : 0));
-    const unsigned item_steps = ceil_div<unsigned>(key_end, Shape::kStepKeys);
-    const int first_step = static_cast<int>(item_steps * part / parts);
-    const int steps = static_cast<int>(item_steps * (part + 1) / parts) - first_step;
-    work.steps = steps;
-    work.kv_begin = request.kv_begin;
-    work.key_end = key_end - first_step * Shape::kStepKeys;
-
-    const int rows_after_tile = cluster_rank(params_) * kTileRows;
-    const int first_row = request.q_len - rows_after_item - rows_after_tile - kTileRows;
-    work.first_row = request.q_begin + first_row;
-    work.foreign_rows = max(0, -first_row);
-    work.visible_keys = params_.causal ? key_end - rows_after_tile - kTileRows + 1 : key_end;
-    const int masked_steps = params_.causal ? rows_after_tile / Shape::kStepKeys : 0;
-    work.idle_steps =
-        first_row <= -kTileRows ? steps : min(steps, max(0, masked_steps - first_step));
+    tiling_.describe(plans_[thread_lane()], ticket, cluster_rank(params_), work);
   }
 
  private:
-  static constexpr int kGroupWaves = 2;
   static constexpr int kMaxParts = 32;
   static constexpr int kMinPartSteps = 3;
   // The cost of splitting, in steps. A part takes kPartSteps to start and to save its result, and
   // adds kMergeSteps to the merge.
   static constexpr float kPartSteps = 1.5F;
   static constexpr float kMergeSteps = 0.6F;
-
-  [[nodiscard]] __device__ int item_rows() const { return kTileRows * params_.cluster_blocks; }
-
-  [[nodiscard]] __device__ int tiles(const Request& request) const {
-    const unsigned single = ceil_div<unsigned>(request.q_len, kTileRows);
-    return static_cast<int>(params_.cluster_blocks == 1 ? single : ceil_div(single, 2U));
-  }
-
-  [[nodiscard]] __device__ int longest(const Request& request) const {
-    return static_cast<int>(ceil_div<unsigned>(request.kv_len, Shape::kStepKeys));
-  }
-
-  [[nodiscard]] __device__ int shortest(const Request& request) const {
-    if (!params_.causal) return longest(request);
-    return max(0, longest(request) - (tiles(request) - 1) * (item_rows() / Shape::kStepKeys));
-  }
-
-  // Whether a request's items all have a similar length. There are then no short items to fill the
-  // gaps that the long ones leave.
-  [[nodiscard]] __device__ bool is_flat(const Request& request) const {
-    return 2 * shortest(request) > longest(request);
-  }
 
   // Each request gets the rows that no earlier one has claimed, so that every row has one writer
   // whatever q_indptr holds. A request with a bad kv_indptr gets no keys.
@@ -197,9 +127,10 @@ class Schedule {
     RequestPlan& plan = plans_[thread_lane()];
     const Request request = read_request(next_request_);
     plan.request = request;
-    const int items = tiles(request) * params_.heads;
-    const int length = longest(request);
-    const bool may_cut = params_.part_slots > 0 && length >= 2 * kMinPartSteps && is_flat(request);
+    const int items = tiling_.tiles(request) * params_.heads;
+    const int length = tiling_.longest(request);
+    const bool may_cut =
+        params_.part_slots > 0 && length >= 2 * kMinPartSteps && tiling_.is_flat(request);
     int before = sum_before(items, length);
 
     // Split the items that are longer than a cluster's even share of all the steps. If there are
@@ -233,6 +164,7 @@ class Schedule {
   }
 
   const Params& params_;
+  const Tiling<Shape::kStepKeys, Params> tiling_;
   RequestPlan (&plans_)[kWarpThreads];
   float fair_steps_ = 0;
   int last_wave_items_ = 0;
