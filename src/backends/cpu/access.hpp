@@ -9,6 +9,7 @@
 
 #include "backends/interface/cache.hpp"
 #include "base/fault.hpp"
+#include "base/request_rows.hpp"
 #include "latentia/tensor.hpp"
 
 namespace latentia::detail::cpu {
@@ -38,18 +39,13 @@ inline void report(FaultWord* fault, FaultKind kind, std::int64_t index, std::in
   *fault = std::max(*fault, found.pack());
 }
 
-struct Range {
-  int begin, end;
-};
-
-// A request's rows. Nothing, with a fault, unless they lie in order within `rows`.
-inline std::optional<Range> checked_range(const TensorView& indptr, int request, std::int64_t rows,
-                                          FaultKind kind, FaultWord* fault) {
-  const Range range{element<std::int32_t>(indptr, request),
-                    element<std::int32_t>(indptr, request + 1)};
-  if (range.begin >= 0 && range.begin <= range.end && range.end <= rows) return range;
-  report(fault, kind, request, range.end);
-  return std::nullopt;
+// Reads a request's range, and records a fault unless it lies in order within `rows`.
+inline RequestRows checked_rows(const TensorView& indptr, int request, std::int64_t rows,
+                                FaultKind kind, FaultWord* fault) {
+  const auto range = RequestRows::read(static_cast<const std::int32_t*>(indptr.data), request,
+                                       static_cast<int>(indptr.shape[0] - 1));
+  if (!range.lies_within(rows)) report(fault, kind, request, range.end);
+  return range;
 }
 
 // A cache and its block table.

@@ -78,9 +78,10 @@ class DenseKeys final : public KeySource {
   DenseKeys(const PrefillArgs& args, FaultWord* fault) : args_(args), fault_(fault) {}
 
   [[nodiscard]] int count(int request) const override {
-    const auto range = checked_range(args_.kv_indptr, request, args_.k_nope.shape[0],
-                                     FaultKind::kv_indptr, fault_);
-    return range ? range->end - range->begin : 0;
+    const std::int64_t rows = args_.k_nope.shape[0];
+    const RequestRows range =
+        checked_rows(args_.kv_indptr, request, rows, FaultKind::kv_indptr, fault_);
+    return range.lies_within(rows) ? range.size() : 0;
   }
 
   void locate(int request, int head, KeyBlock& block) const override {

@@ -173,18 +173,20 @@ class CpuOps final : public HostOps {
     const auto no_key = [](std::int64_t) { return StoredToken{}; };
 #pragma omp parallel if (is_worth_threads(rows, args.cache.layout.token_bytes()))
     {
-      int covered = 0;  // Where two requests claim a row, the first keeps it.
+      int covered = 0;
+      RequestRows owned;
       for (int request = 0; request < args.starts.shape[0]; ++request) {
-        const auto range =
-            checked_range(args.kv_indptr, request, rows, FaultKind::kv_indptr, fault);
-        if (!range || range->end <= std::max(covered, range->begin)) continue;
+        const RequestRows range =
+            checked_rows(args.kv_indptr, request, rows, FaultKind::kv_indptr, fault);
+        owned = range.owned(rows, owned.end);
+        if (owned.size() == 0) continue;
         const std::int64_t start = element<std::int32_t>(args.starts, request);
-        if (!pages.check(request, start, start + range->end - range->begin, fault)) continue;
-        gather_rows(args, covered, range->begin, no_key);
-        gather_rows(args, std::max(covered, range->begin), range->end, [&](std::int64_t row) {
-          return pages.token(request, start + row - range->begin);
+        if (!pages.check(request, start, start + range.size(), fault)) continue;
+        gather_rows(args, covered, owned.begin, no_key);
+        gather_rows(args, owned.begin, owned.end, [&](std::int64_t row) {
+          return pages.token(request, start + row - range.begin);
         });
-        covered = range->end;
+        covered = owned.end;
       }
       gather_rows(args, covered, rows, no_key);
     }

@@ -112,27 +112,25 @@ void Scheduler::run(const Step& step) {
   write_empty_rows(step, wave.covered_tokens, step.out.shape[0]);
 }
 
-// Moves to the next request with a valid range of tokens; false if there is none.
+// Moves to the next request that owns tokens; false if there is none.
 bool Scheduler::next_request(const Step& step, Wave& wave) const {
   Request& request = wave.request;
   const bool by_token = step.q_indptr.data == nullptr;
   while (++request.index < (by_token ? step.out.shape[0] : step.q_indptr.shape[0] - 1)) {
-    const auto range = by_token ? Range{request.index, request.index + 1}
-                                : checked_range(step.q_indptr, request.index, step.out.shape[0],
-                                                FaultKind::q_indptr, fault_);
+    const std::int64_t tokens = step.out.shape[0];
+    const RequestRows range =
+        by_token ? RequestRows{request.index, request.index + 1}
+                 : checked_rows(step.q_indptr, request.index, tokens, FaultKind::q_indptr, fault_);
+    const RequestRows owned = range.owned(tokens, wave.covered_tokens);
+    write_empty_rows(step, wave.covered_tokens, owned.begin);
     request.keys = step.keys.count(request.index);
-    if (!range || range->end <= wave.covered_tokens) continue;
-    // After a falling q_indptr two requests can claim a token. The first keeps it, and the mask,
-    // which is aligned at the end, stays right for the other's remaining tokens.
-    write_empty_rows(step, wave.covered_tokens, range->begin);
-    request.first_token = std::max(range->begin, wave.covered_tokens);
-    request.tokens = range->end - request.first_token;
-    const int new_keys = range->end - range->begin;
-    const bool is_tree = step.tree_mask.data != nullptr && new_keys <= kMaxTreeTokens;
-    request.first_tree_key = is_tree ? std::optional(request.keys - new_keys) : std::nullopt;
+    request.first_token = owned.begin;
+    request.tokens = owned.size();
+    const bool is_tree = step.tree_mask.data != nullptr && request.tokens <= kMaxTreeTokens;
+    request.first_tree_key = is_tree ? std::optional(request.keys - request.tokens) : std::nullopt;
     const std::int64_t rows = std::int64_t{request.tokens} * rows_per_token_;
     request.tiles = (rows + tile_rows(shape_) - 1) / tile_rows(shape_) * (heads_ / rows_per_token_);
-    wave.covered_tokens = range->end;
+    wave.covered_tokens = owned.end;
     wave.next_tile = 0;
     if (request.tiles > 0) return true;
   }

@@ -138,7 +138,7 @@ class CudaOps final : public DeviceOps {
     const GatherParams params{.cache = args.cache,
                               .block_table = Strided<const int>(args.block_table),
                               .starts = Strided<const int>(args.starts),
-                              .kv_indptr = Strided<const int>(args.kv_indptr),
+                              .kv_indptr = static_cast<const int*>(args.kv_indptr.data),
                               .latent = Strided<Chunk>(args.latent),
                               .rope = Strided<Chunk>(args.rope),
                               .rows = args.latent.shape[0],

@@ -87,8 +87,8 @@ class PortablePrefill final : public PrefillKernel {
     const int tokens = static_cast<int>(args.q.shape[0]);
     const int requests = static_cast<int>(args.q_indptr.shape[0]) - 1;
     const int head_groups = ceil_div(config.heads, kGroupHeads);
-    const PrefillGrid grid{.q_indptr = Strided<const int>(args.q_indptr),
-                           .kv_indptr = Strided<const int>(args.kv_indptr),
+    const PrefillGrid grid{.q_indptr = static_cast<const int*>(args.q_indptr.data),
+                           .kv_indptr = static_cast<const int*>(args.kv_indptr.data),
                            .key_rows = args.k_nope.shape[0],
                            .tokens = tokens,
                            .requests = requests,

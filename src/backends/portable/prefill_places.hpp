@@ -9,7 +9,7 @@
 // L2.
 #pragma once
 
-#include "backends/cuda/arithmetic.hpp"
+#include "backends/cuda/ptx/arithmetic.hpp"
 
 namespace latentia::detail::gpu::portable {
 

@@ -1,13 +1,15 @@
 // How a prefill block finds its tile, by scanning the indptrs for the request that has its place.
 #pragma once
 
+#include "backends/cuda/ptx/warp_rows.cuh"
 #include "backends/portable/prefill_places.hpp"
 #include "backends/portable/tile.cuh"
 
 namespace latentia::detail::gpu::portable {
 
 struct PrefillGrid {
-  Strided<const int> q_indptr, kv_indptr;
+  const int* q_indptr;
+  const int* kv_indptr;
   std::int64_t key_rows;
   int tokens, requests;
   int places, group_heads, splits;
@@ -20,8 +22,7 @@ __device__ inline std::uint32_t bits_between(int begin, int end) {
   return bits_below(end) & ~bits_below(begin);
 }
 
-// Each warp scans every request's range instead of searching, so that one bad entry cannot affect
-// other requests. If q_indptr falls and two ranges overlap, the earlier request keeps the rows.
+// Each warp scans every request's range, because one bad entry would mislead a binary search.
 template <int kRows>
 __device__ PrefillWork find_work(const PrefillGrid& grid) {
   PrefillWork work = work_of_block(blockIdx.x, grid.places, grid.group_heads, grid.splits);
@@ -31,23 +32,23 @@ __device__ PrefillWork find_work(const PrefillGrid& grid) {
   const int warp_row = static_cast<int>(
       min(std::int64_t{work.place} * kRows + thread - lane, std::int64_t{grid.tokens}));
   std::uint32_t owned_rows = 0;
-  int claimed_end = 0;
+  int claimed = 0;
 #pragma unroll 1
   for (int first = 0; first < grid.requests; first += kWarpThreads) {
     const int request = min(first + lane, grid.requests - 1);
-    const RowRange queries(grid.q_indptr, request);
-    const RowRange keys(grid.kv_indptr, request);
-    const bool queries_fit = queries.fits(grid.tokens);
-    const bool keys_fit = keys.fits(grid.key_rows);
+    const auto queries = RequestRows::read(grid.q_indptr, request, grid.requests);
+    const RequestRows keys{grid.kv_indptr[request], grid.kv_indptr[request + 1]};
+    const bool queries_fit = queries.lies_within(grid.tokens);
+    const bool keys_fit = keys.lies_within(grid.key_rows);
     if (blockIdx.x == 0) {
       if (!queries_fit) report(grid.fault, FaultKind::q_indptr, request, queries.end);
       if (!keys_fit) report(grid.fault, FaultKind::kv_indptr, request, keys.end);
     }
 
-    const int end = warp_running_max(max(claimed_end, queries_fit ? queries.end : 0));
-    const int end_before = __shfl_up_sync(kAllLanes, end, 1);
-    const int begin = max(queries_fit ? queries.begin : end, lane == 0 ? claimed_end : end_before);
-    claimed_end = __shfl_sync(kAllLanes, end, kWarpThreads - 1);
+    const RequestRows owned =
+        queries.owned(grid.tokens, claimed_before(queries.claim(grid.tokens), claimed));
+    const int begin = owned.begin;
+    const int end = owned.end;
     owned_rows |= bits_between(begin - warp_row, end - warp_row);
 
     const int tile = work.place - first_place(begin, request, kRows);
@@ -59,7 +60,7 @@ __device__ PrefillWork find_work(const PrefillGrid& grid) {
       work.end_token = __shfl_sync(kAllLanes, end, owner);
       work.tokens = min(work.end_token - work.first_token, kRows);
       work.first_key = __shfl_sync(kAllLanes, keys_fit ? keys.begin : 0, owner);
-      work.keys = __shfl_sync(kAllLanes, keys_fit ? keys.end - keys.begin : 0, owner);
+      work.keys = __shfl_sync(kAllLanes, keys_fit ? keys.size() : 0, owner);
     }
   }
   const bool owned = (__reduce_or_sync(kAllLanes, owned_rows) >> lane & 1) != 0;

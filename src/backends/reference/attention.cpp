@@ -91,7 +91,7 @@ class RowAttention {
   std::span<double> query_, key_, value_, weighted_sum_;
 };
 
-// Rows that no valid request owns stay like this.
+// Rows that no request owns stay like this.
 void write_empty_rows(const TensorView& out, const TensorView& lse) {
   for (std::int64_t token = 0; token < out.shape[0]; ++token) {
     for (std::int64_t head = 0; head < out.shape[1]; ++head) fill(at(out, token, head), 0);
@@ -131,16 +131,17 @@ class Decode final : public DecodeKernel {
   void decode(const Batch& batch, const DecodeArgs& args, Stream /*stream*/) override {
     const int page_size = context_.config.page_size;
     write_empty_rows(args.out, args.lse);
+    const std::int64_t tokens = args.out.shape[0];
+    RequestRows queries;
     for (std::int64_t request = 0; request < batch.kv_lens.shape[0]; ++request) {
-      const std::optional<Range> queries = request_rows(batch.q_indptr, request, args.out.shape[0],
-                                                        FaultKind::q_indptr, context_.fault);
+      queries = request_rows(batch.q_indptr, request, tokens, FaultKind::q_indptr, context_.fault).owned(tokens, queries.end);
       const std::int64_t keys = get_integer(batch.kv_lens, request);
       const TensorView pages = at(batch.block_table, request);
-      if (!queries || !keys_exist(request, keys, pages, args.cache.pages)) continue;
-      for (std::int64_t query = 0; query < queries->size; ++query) {
-        const std::int64_t token = queries->begin + query;
-        const std::int64_t first_new = keys - queries->size;
-        const bool is_tree = batch.tree_mask.data != nullptr && queries->size <= kMaxTreeTokens;
+      if (!keys_exist(request, keys, pages, args.cache.pages)) continue;
+      for (std::int64_t query = 0; query < queries.size(); ++query) {
+        const std::int64_t token = queries.begin + query;
+        const std::int64_t first_new = keys - queries.size();
+        const bool is_tree = batch.tree_mask.data != nullptr && queries.size() <= kMaxTreeTokens;
         const auto slot_of = [&](std::int64_t key) -> std::int64_t {
           if (is_tree && key >= first_new &&
               (get_integer(batch.tree_mask, token) >> (key - first_new) & 1) == 0) {
@@ -148,7 +149,7 @@ class Decode final : public DecodeKernel {
           }
           return get_integer(pages, key / page_size) * page_size + key % page_size;
         };
-        attend(context_, args, token, visible_keys(query, queries->size, keys, batch.causal),
+        attend(context_, args, token, visible_keys(query, queries.size(), keys, batch.causal),
                slot_of);
       }
     }
@@ -202,21 +203,22 @@ class Prefill final : public PrefillKernel {
 
   void prefill(const PrefillArgs& args, Stream /*stream*/) override {
     write_empty_rows(args.out, args.lse);
+    const std::int64_t tokens = args.out.shape[0];
+    RequestRows queries;
     for (std::int64_t request = 0; request + 1 < args.q_indptr.shape[0]; ++request) {
-      const std::optional<Range> queries = request_rows(args.q_indptr, request, args.q.shape[0],
-                                                        FaultKind::q_indptr, context_.fault);
-      const std::optional<Range> keys = request_rows(args.kv_indptr, request, args.v.shape[0],
+      queries = request_rows(args.q_indptr, request, tokens, FaultKind::q_indptr, context_.fault).owned(tokens, queries.end);
+      const RequestRows keys = request_rows(args.kv_indptr, request, args.v.shape[0],
                                                      FaultKind::kv_indptr, context_.fault);
-      if (!queries || !keys) continue;
-      for (std::int64_t query = 0; query < queries->size; ++query) {
-        attend(args, queries->begin + query,
-               {keys->begin, visible_keys(query, queries->size, keys->size, args.causal)});
+      if (!keys.lies_within(args.v.shape[0])) continue;
+      for (std::int64_t query = 0; query < queries.size(); ++query) {
+        attend(args, queries.begin + query,
+               keys.begin, visible_keys(query, queries.size(), keys.size(), args.causal));
       }
     }
   }
 
  private:
-  void attend(const PrefillArgs& args, std::int64_t token, const Range& keys) const {
+  void attend(const PrefillArgs& args, std::int64_t token, std::int64_t first_key, std::int64_t keys) const {
     const Config& config = context_.config;
     for (int head = 0; head < config.heads; ++head) {
       const TensorView query = at(args.q, token, head);
@@ -224,7 +226,7 @@ class Prefill final : public PrefillKernel {
           context_,
           {slice(query, 0, config.nope_dim), slice(query, config.nope_dim, config.rope_dim)},
           config.value_dim);
-      for (std::int64_t key = keys.begin; key < keys.begin + keys.size; ++key) {
+      for (std::int64_t key = first_key; key < first_key + keys; ++key) {
         row.add({at(args.k_nope, key, head), at(args.k_rope, key)}, at(args.v, key, head));
       }
       row.write(args.out, args.lse, token, head);

@@ -123,13 +123,13 @@ void report(FaultWord* fault, FaultKind kind, std::int64_t index, std::int64_t v
   *fault = std::max(*fault, found.pack());
 }
 
-std::optional<Range> request_rows(const TensorView& indptr, std::int64_t request, std::int64_t rows,
-                                  FaultKind kind, FaultWord* fault) {
-  const std::int64_t begin = get_integer(indptr, request);
-  const std::int64_t end = get_integer(indptr, request + 1);
-  if (0 <= begin && begin <= end && end <= rows) return Range{begin, end - begin};
-  report(fault, kind, request, end);
-  return std::nullopt;
+RequestRows request_rows(const TensorView& indptr, std::int64_t request, std::int64_t rows,
+                         FaultKind kind, FaultWord* fault) {
+  const auto range =
+      RequestRows::read(static_cast<const std::int32_t*>(indptr.data), static_cast<int>(request),
+                        static_cast<int>(indptr.shape[0] - 1));
+  if (!range.lies_within(rows)) report(fault, kind, request, range.end);
+  return range;
 }
 
 }  // namespace latentia::detail::reference

@@ -2,10 +2,10 @@
 #pragma once
 
 #include <cstdint>
-#include <optional>
 #include <span>
 
 #include "base/fault.hpp"
+#include "base/request_rows.hpp"
 #include "latentia/tensor.hpp"
 
 namespace latentia::detail::reference {
@@ -32,13 +32,8 @@ double rounded(double value, DType dtype);
 
 void report(FaultWord* fault, FaultKind kind, std::int64_t index, std::int64_t value);
 
-struct Range {
-  std::int64_t begin = 0;
-  std::int64_t size = 0;
-};
-
-// A request's rows among `rows`. If they are not valid, it reports a fault of `kind`.
-std::optional<Range> request_rows(const TensorView& indptr, std::int64_t request, std::int64_t rows,
-                                  FaultKind kind, FaultWord* fault);
+// A request's range. Unless it lies within `rows`, a fault of `kind` is reported.
+RequestRows request_rows(const TensorView& indptr, std::int64_t request, std::int64_t rows,
+                         FaultKind kind, FaultWord* fault);
 
 }  // namespace latentia::detail::reference

@@ -61,22 +61,22 @@ void gather_row(const GatherArgs& args, StoredToken stored, std::int64_t row) {
   }
 }
 
-void gather_request(const GatherArgs& args, std::int64_t request, const Range& rows,
+void gather_request(const GatherArgs& args, std::int64_t request, const RequestRows& rows, const RequestRows& owned,
                     FaultWord* fault) {
   const std::int64_t page_size = args.cache.page_size;
   const TensorView pages = at(args.block_table, request);
   const std::int64_t start = get_integer(args.starts, request);
-  for (std::int64_t row = 0; row < rows.size; ++row) {
-    const std::int64_t key = start + row;
+  for (std::int64_t row = owned.begin; row < owned.end; ++row) {
+    const std::int64_t key = start + row - rows.begin;
     if (start < 0 || key / page_size >= pages.shape[0]) {
-      return report(fault, FaultKind::kv_len, request, start < 0 ? start : start + rows.size);
+      return report(fault, FaultKind::kv_len, request, start < 0 ? start : start + rows.size());
     }
     const std::int64_t page = get_integer(pages, key / page_size);
     if (page < 0 || page >= args.cache.pages) {
       report(fault, FaultKind::page, request, page);
       continue;
     }
-    gather_row(args, args.cache.token(page, key % page_size), rows.begin + row);
+    gather_row(args, args.cache.token(page, key % page_size), row);
   }
 }
 
@@ -153,9 +153,11 @@ class Ops final : public HostOps {
       fill(at(args.latent, row), 0);
       fill(at(args.rope, row), 0);
     }
+    RequestRows owned;
     for (std::int64_t request = 0; request < args.starts.shape[0]; ++request) {
       const auto rows = request_rows(args.kv_indptr, request, total, FaultKind::kv_indptr, fault);
-      if (rows) gather_request(args, request, *rows, fault);
+      owned = rows.owned(total, owned.end);
+      gather_request(args, request, rows, owned, fault);
     }
   }
 

@@ -7,6 +7,7 @@
 
 #include "backends/cuda/cache/cache_row.cuh"
 #include "backends/interface/device_ops.hpp"
+#include "base/request_rows.hpp"
 
 namespace latentia::detail::gpu {
 
@@ -15,21 +16,23 @@ constexpr int kGatherThreads = 256;
 
 struct GatherParams {
   Cache cache;
-  Strided<const int> block_table, starts, kv_indptr;
+  Strided<const int> block_table, starts;
+  const int* kv_indptr;
   Strided<Chunk> latent, rope;
   std::int64_t rows, table_width;
   int requests;
   FaultWord* fault;
 };
 
-// The row is null, with a fault, if the key is outside the block table or its page is outside the
-// cache.
+// The result is null if the row lies before the request's range. It is also null, with a fault, if
+// the key is outside the block table or its page is outside the cache.
 __device__ inline StoredToken find_key(const GatherParams& params, int request, std::int64_t row) {
-  const RowRange range(params.kv_indptr, request);
+  const RequestRows range{params.kv_indptr[request], params.kv_indptr[request + 1]};
+  if (row < range.begin) return {};
   const std::int64_t start = *params.starts.at(request);
   const std::int64_t key = start + row - range.begin;
   if (start < 0 || key >= params.table_width * params.cache.page_size) {
-    const std::int64_t length = start < 0 ? start : start + range.end - range.begin;
+    const std::int64_t length = start < 0 ? start : start + range.size();
     report(params.fault, FaultKind::kv_len, request, saturate(length));
     return {};
   }
@@ -44,29 +47,28 @@ __device__ inline StoredToken find_key(const GatherParams& params, int request, 
 template <class Element>
 __global__ void __launch_bounds__(kGatherThreads)
     gather_kernel(const __grid_constant__ GatherParams params) {
-  __shared__ int owners[kGatherRows];
+  // A row can only belong to the first request whose claim includes it. A request notes itself
+  // at the last of the block's rows that it claims.
+  __shared__ int claimants[kGatherRows];
   __shared__ StoredToken sources[kGatherRows];
   const int thread = static_cast<int>(threadIdx.x);
   const std::int64_t first_row = std::int64_t{blockIdx.x} * kGatherRows;
   const std::int64_t end_row = min(first_row + kGatherRows, params.rows);
 
-  if (thread < kGatherRows) owners[thread] = params.requests;
+  if (thread < kGatherRows) claimants[thread] = params.requests;
   __syncthreads();
   for (int request = thread; request < params.requests; request += kGatherThreads) {
-    const RowRange range(params.kv_indptr, request);
-    if (range.fits(params.rows)) {
-      const std::int64_t end = min(std::int64_t{range.end}, end_row);
-#pragma unroll 1
-      for (std::int64_t row = max(std::int64_t{range.begin}, first_row); row < end; ++row) {
-        atomicMin(&owners[row - first_row], request);
-      }
-    } else if (blockIdx.x == 0) {
+    const auto range = RequestRows::read(params.kv_indptr, request, params.requests);
+    const std::int64_t end = min(std::int64_t{range.claim(params.rows)}, end_row);
+    if (end > first_row) atomicMin(&claimants[end - 1 - first_row], request);
+    if (!range.lies_within(params.rows) && blockIdx.x == 0) {
       report(params.fault, FaultKind::kv_indptr, request, range.end);
     }
   }
   __syncthreads();
   if (thread < kGatherRows) {
-    const int owner = owners[thread];
+    int owner = params.requests;
+    for (int row = thread; row < kGatherRows; ++row) owner = min(owner, claimants[row]);
     sources[thread] =
         owner < params.requests ? find_key(params, owner, first_row + thread) : StoredToken{};
   }

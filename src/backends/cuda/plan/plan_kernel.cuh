@@ -13,6 +13,7 @@
 #include "backends/cuda/ptx/divisor.cuh"
 #include "backends/cuda/ptx/primitives.cuh"
 #include "backends/interface/kernel.hpp"
+#include "base/request_rows.hpp"
 
 namespace latentia::detail::gpu {
 
@@ -156,11 +157,6 @@ class BlockPlanner {
     return low;
   }
 
-  __device__ bool is_range(const RequestRecord& record) const {
-    return 0 <= record.first_token && record.first_token <= record.q_end &&
-           record.q_end <= params_.max_tokens;
-  }
-
   __device__ int units_of(const RequestRecord& record) const {
     const int rows = (record.q_end - record.first_token) * params_.heads.value();
     return params_.unit_rows.quotient(rows + params_.unit_rows.value() - 1);
@@ -177,7 +173,7 @@ class BlockPlanner {
         report(params_.fault, FaultKind::kv_len, request, record.kv_len);
         record.kv_len = 0;
       }
-      is_ordered &= is_range(record);
+      is_ordered &= RequestRows{record.first_token, record.q_end}.lies_within(params_.max_tokens);
       is_usual &= is_ordered && units_of(record) == 1;
       requests_[request] = record;
       if (request == params_.batch - 1) shared_.end_token = record.q_end;
@@ -199,24 +195,21 @@ class BlockPlanner {
     __syncthreads();
   }
 
-  // After a bad q_indptr. Where requests overlap the earlier one keeps the rows, unless its own end
-  // is the entry that stands out. Rows that no good request claims go to a bad one, without keys.
+  // Applies the rule for a bad q_indptr. Rows without an owner always follow a request that claims
+  // none. That request is given those rows and no keys, so that they are written as empty.
   __device__ void repair_ranges() {
-    const int last_end = shared_.end_token;
     int claimed = 0;
 #pragma unroll 1
     for (int request = 0; request < params_.batch; ++request) {
-      RequestRecord& record = requests_[request];
-      const int next_end = record.q_end > last_end ? requests_[request + 1].q_end : record.q_end;
-      if (!is_range(record) || (record.first_token <= next_end && next_end < record.q_end)) {
-        report(params_.fault, FaultKind::q_indptr, request, record.q_end);
-        record = {request, claimed, claimed, 0};
-        continue;
+      const auto queries = RequestRows::read(params_.q_indptr, request, params_.batch);
+      if (!queries.lies_within(params_.max_tokens)) {
+        report(params_.fault, FaultKind::q_indptr, request, queries.end);
       }
-      if (request > 0 && record.first_token > claimed)
-        requests_[request - 1].q_end = record.first_token;
-      record.first_token = min(max(record.first_token, claimed), record.q_end);
-      claimed = max(claimed, record.q_end);
+      const RequestRows owned = queries.owned(params_.max_tokens, claimed);
+      if (request > 0 && owned.begin > claimed) requests_[request - 1].q_end = owned.begin;
+      RequestRecord& record = requests_[request];
+      record = {request, owned.begin, owned.end, owned.size() > 0 ? record.kv_len : 0};
+      claimed = owned.end;
     }
     shared_.end_token = claimed;
   }

@@ -8,7 +8,7 @@
 #include <limits>
 #include <type_traits>
 
-#include "backends/cuda/arithmetic.hpp"
+#include "backends/cuda/ptx/arithmetic.hpp"
 #include "base/fault.hpp"
 
 namespace latentia::detail::gpu {

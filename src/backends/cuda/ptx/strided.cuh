@@ -39,19 +39,6 @@ __device__ inline int saturate(std::int64_t value) {
   return static_cast<int>(min(value, std::int64_t{std::numeric_limits<int>::max()}));
 }
 
-// The rows that an indptr gives one request.
-struct RowRange {
-  int begin;
-  int end;
-
-  __device__ RowRange(const Strided<const int>& indptr, int request)
-      : begin(*indptr.at(request)), end(*indptr.at(request + 1)) {}
-
-  [[nodiscard]] __device__ bool fits(std::int64_t rows) const {
-    return 0 <= begin && begin <= end && end <= rows;
-  }
-};
-
 // A chunk's values in float32.
 template <class Element>
 struct Unpacked {

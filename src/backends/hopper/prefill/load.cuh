@@ -133,20 +133,13 @@ __device__ void stream_operand(const Params& params, Shared<Shape>& shared) {
   }
 }
 
-// Writes (0, -inf) to the rows before the first request and after the last.
+// Writes (0, -inf) to this block's share of the rows from `begin` to `end`.
 template <class Shape>
-__device__ void clear_padding(const Params& params) {
+__device__ void clear_rows(const Params& params, unsigned begin, unsigned end) {
   constexpr int kRowChunks = Shape::kValue * 2 / kChunkBytes;
-  const int begin = row_or_zero(params.q_indptr[0], params.q_rows);
-  int end = 0;
-  for (int entry = thread_lane(); entry <= params.requests; entry += kWarpThreads) {
-    end = max(end, row_or_zero(params.q_indptr[entry], params.q_rows));
-  }
-  const int used_rows = __reduce_max_sync(kAllLanes, end) - begin;
-
 #pragma unroll 1
-  for (unsigned spare = blockIdx.x; spare < params.q_rows - used_rows; spare += gridDim.x) {
-    const std::int64_t row = spare < begin ? spare : spare + used_rows;
+  for (unsigned index = begin + blockIdx.x; index < end; index += gridDim.x) {
+    const std::int64_t row = index;
 #pragma unroll 1
     for (int head = thread_lane() / kRowChunks; head < params.heads;
          head += kWarpThreads / kRowChunks) {
@@ -158,6 +151,27 @@ __device__ void clear_padding(const Params& params) {
       }
     }
   }
+}
+
+// Clears the rows that no request owns. With a valid q_indptr, they lie before the first request
+// and after the last.
+template <class Shape>
+__device__ void clear_padding(const Params& params) {
+  int claimed = 0;
+#pragma unroll 1
+  for (int first = 0; first < params.requests; first += kWarpThreads) {
+    const int request = min(first + thread_lane(), params.requests - 1);
+    const auto queries = RequestRows::read(params.q_indptr, request, params.requests);
+    const int gap_begin = claimed_before(queries.claim(params.q_rows), claimed);
+    const int gap_end = queries.owned(params.q_rows, gap_begin).begin;
+#pragma unroll 1
+    for (unsigned gaps = __ballot_sync(kAllLanes, gap_begin < gap_end); gaps != 0; gaps &= gaps - 1) {
+      const int lane = __ffs(static_cast<int>(gaps)) - 1;
+      clear_rows<Shape>(params, __shfl_sync(kAllLanes, gap_begin, lane),
+                        __shfl_sync(kAllLanes, gap_end, lane));
+    }
+  }
+  clear_rows<Shape>(params, claimed, params.q_rows);
 }
 
 }  // namespace latentia::detail::hopper::prefill

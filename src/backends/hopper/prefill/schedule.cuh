@@ -8,14 +8,10 @@
 // split along its keys into parts (split-KV).
 #pragma once
 
+#include "backends/cuda/ptx/warp_rows.cuh"
 #include "backends/hopper/prefill/layout.cuh"
 
 namespace latentia::detail::hopper::prefill {
-
-// An indptr entry outside its tensor claims no rows.
-__device__ inline int row_or_zero(int entry, int rows) {
-  return entry >= 0 && entry <= rows ? entry : 0;
-}
 
 template <class Shape>
 class Schedule {
@@ -61,26 +57,21 @@ class Schedule {
   static constexpr float kPartSteps = 1.5F;
   static constexpr float kMergeSteps = 0.6F;
 
-  // Each request gets the rows that no earlier one has claimed, so that every row has one writer
-  // whatever q_indptr holds. A request with a bad kv_indptr gets no keys.
+  // A request with a bad kv_indptr gets no keys.
   __device__ Request read_request(int first) {
     const int index = min(first + thread_lane(), params_.requests - 1);
-    const int q_begin = params_.q_indptr[index];
-    const int q_end = params_.q_indptr[index + 1];
-    const int kv_begin = params_.kv_indptr[index];
-    const int kv_end = params_.kv_indptr[index + 1];
-    const bool bad_rows = q_begin < 0 || q_end < q_begin || q_end > params_.q_rows;
-    const bool bad_keys = kv_begin < 0 || kv_end < kv_begin || kv_end > params_.kv_rows;
+    const auto queries = RequestRows::read(params_.q_indptr, index, params_.requests);
+    const RequestRows keys{params_.kv_indptr[index], params_.kv_indptr[index + 1]};
+    const bool bad_rows = !queries.lies_within(params_.q_rows);
+    const bool bad_keys = !keys.lies_within(params_.kv_rows);
     if ((bad_rows || bad_keys) && blockIdx.x == 0) {
       report(params_.fault, bad_rows ? FaultKind::q_indptr : FaultKind::kv_indptr, index,
-             bad_rows ? q_end : kv_end);
+             bad_rows ? queries.end : keys.end);
     }
 
-    const int begin = max(rows_claimed_, warp_running_max(row_or_zero(q_begin, params_.q_rows)));
-    rows_claimed_ = __shfl_sync(kAllLanes, begin, kWarpThreads - 1);
-    const bool exists = first + thread_lane() < params_.requests;
-    const int q_len = exists ? max(0, row_or_zero(q_end, params_.q_rows) - begin) : 0;
-    return {begin, q_len, kv_begin, q_len == 0 || bad_keys ? 0 : kv_end - kv_begin};
+    const RequestRows owned =
+        queries.owned(params_.q_rows, claimed_before(queries.claim(params_.q_rows), rows_claimed_));
+    return {owned.begin, owned.size(), keys.begin, owned.size() == 0 || bad_keys ? 0 : keys.size()};
   }
 
   // The sum of `value` over the window's requests that run before this lane's.

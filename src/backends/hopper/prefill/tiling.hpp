@@ -2,7 +2,7 @@
 // arithmetic of schedule.cuh that needs no warp, so the host can run it too.
 #pragma once
 
-#include "backends/cuda/arithmetic.hpp"
+#include "backends/cuda/ptx/arithmetic.hpp"
 
 namespace latentia::detail::hopper::prefill {
 
