@@ -3,7 +3,7 @@
 #pragma once
 
 #include "backends/cuda/keys/key_source.cuh"
-#include "backends/cuda/keys/mask.cuh"
+#include "backends/cuda/keys/mask.hpp"
 #include "backends/cuda/merge/output.cuh"
 #include "latentia/config.hpp"
 

@@ -1,12 +1,10 @@
 #include <algorithm>
-#include <bit>
-#include <climits>
-#include <string>
 
 #include "backends/cuda/decode_planner.cuh"
 #include "backends/cuda/merge/split_merge.cuh"
 #include "backends/cuda/plan/plan_kernel.cuh"
-#include "backends/cuda/plan/sparse_plan.cuh"
+#include "backends/cuda/plan/scratch.hpp"
+#include "backends/cuda/plan/sparse_plan_kernel.cuh"
 #include "backends/cuda/ptx/launch.cuh"
 
 namespace latentia::detail::gpu {
@@ -23,74 +21,15 @@ __global__ void __launch_bounds__(SparsePlan::kThreads)
   fetch_parameters(plan);
   wait_for_previous_kernel();
   let_next_kernel_start();
-  plan.write(static_cast<int>(blockIdx.x * blockDim.x + threadIdx.x));
+  write_sparse_piece(plan, static_cast<int>(blockIdx.x * blockDim.x + threadIdx.x));
 }
-
-// Limits whose layout holds every sparse plan.
-Config sparse_limits(Config config, const WorkShape& shape) {
-  config.max_tokens = std::max(config.max_tokens, 2);
-  config.max_batch = config.max_tokens + shape.partitions;
-  config.force_splits = 0;
-  config.batch_invariant = false;
-  return config;
-}
-
-// Capacities, and offsets into the scratch. The header is at 0 for every shape.
-struct Layout {
-  std::int64_t unit_capacity, piece_capacity, split_capacity;
-  std::size_t first_pieces, pieces, split_pieces, requests, units, partial_lse, partial_out;
-  std::size_t bytes = 0;
-
-  Layout(const Config& config, const WorkShape& shape) {
-    const bool forced = config.force_splits != 0;
-    const std::int64_t rows = std::int64_t{config.max_tokens} * config.heads;
-    unit_capacity = rows / shape.unit_rows + config.max_batch;
-    std::int64_t partial_rows = 0;
-    if (forced) {
-      split_capacity = piece_capacity = unit_capacity * config.force_splits;
-      partial_rows = config.force_splits > 1 ? rows * config.force_splits : 0;
-    } else if (config.batch_invariant) {
-      const std::int64_t batch = config.max_batch;
-      const std::int64_t parts = std::min(InvariantCuts::kMostParts,
-                                          (config.max_context - 1) / InvariantCuts::kStepKeys + 1);
-      partial_rows = std::min(batch * InvariantCuts::most_partial_rows(config.heads), rows * parts);
-      split_capacity = partial_rows / shape.unit_rows + batch * parts;
-      piece_capacity = unit_capacity + split_capacity;
-    } else {
-      // A partition shares at most its first and its last unit with others.
-      split_capacity = 2 * shape.partitions;
-      piece_capacity = unit_capacity + shape.partitions;
-      partial_rows = std::min(split_capacity * shape.unit_rows, rows * shape.partitions);
-    }
-    if (std::max({rows, piece_capacity, partial_rows}) > INT_MAX / 2) {
-      throw Error("max_tokens=" + std::to_string(config.max_tokens) +
-                  " with heads=" + std::to_string(config.heads) + " and force_splits=" +
-                  std::to_string(config.force_splits) + " needs more than 2^30 rows of scratch");
-    }
-    take(sizeof(PlanHeader));
-    first_pieces = take(shape.partitions * sizeof(Piece));
-    split_pieces = take(split_capacity * sizeof(SplitPiece));
-    pieces = take(piece_capacity * sizeof(Piece));
-    requests = take(config.max_batch * sizeof(RequestRecord));
-    units = take(unit_capacity * sizeof(UnitRecord));
-    partial_lse = take(partial_rows * sizeof(float));
-    partial_out = take(partial_rows * config.latent_dim * kElementBytes);
-  }
-
-  std::size_t take(std::size_t size) {
-    constexpr std::size_t kAlignment = 256;
-    const std::size_t offset = bytes;
-    bytes += ceil_div(size, kAlignment) * kAlignment;
-    return offset;
-  }
-};
 
 template <class Value>
 Value* at(std::byte* scratch, std::size_t offset) {
   return reinterpret_cast<Value*>(scratch + offset);
 }
 
-PlanView plan_view(std::byte* scratch, const WorkShape& shape, const Layout& layout) {
+PlanView plan_view(std::byte* scratch, const WorkShape& shape, const PlanScratch& layout) {
   return {at<PlanHeader>(scratch, 0),
           at<Piece>(scratch, layout.first_pieces),
           at<Piece>(scratch, layout.pieces),
@@ -105,7 +44,7 @@ RowTensor row_tensor(const TensorView& view) {
 }
 
 DecodeParams decode_params(const KernelContext& context, const WorkShape& shape,
-                           const Layout& layout, const DecodeArgs& args) {
+                           const PlanScratch& layout, const DecodeArgs& args) {
   const Config& config = context.config;
   const Divisor heads(config.heads);
   const Divisor page_size(args.cache.page_size);
@@ -142,11 +81,11 @@ auto merge_kernel(DType dtype) {
 }  // namespace
 
 std::size_t DecodePlanner::scratch_bytes(const Config& config, const WorkShape& shape) {
-  return Layout(config, shape).bytes;
+  return PlanScratch(config, shape).bytes;
 }
 
 std::size_t DecodePlanner::sparse_scratch_bytes(const Config& config, const WorkShape& shape) {
-  return Layout(sparse_limits(config, shape), shape).bytes;
+  return PlanScratch(sparse_limits(config, shape), shape).bytes;
 }
 
 DecodePlanner::DecodePlanner(const KernelContext& context, const WorkShape& shape)
@@ -158,14 +97,10 @@ DecodePlanner::DecodePlanner(const KernelContext& context, const WorkShape& shap
 
 void DecodePlanner::plan(const Batch& batch, Stream stream) const {
   const Config& config = context_.config;
-  const Layout layout(config, shape_);
+  const PlanScratch layout(config, shape_);
   const std::int64_t max_keys =
       std::min<std::int64_t>(batch.block_table.shape[1] * config.page_size, config.max_context);
-  // Huge limits get a coarser quantum, so that the kernel can add costs in 32 bits.
-  const std::int64_t most_cost = layout.unit_capacity * max_keys +
-                                 layout.piece_capacity * shape_.piece_cost * shape_.key_quantum;
-  int quantum_shift = std::countr_zero(static_cast<unsigned>(shape_.key_quantum));
-  while (most_cost >> quantum_shift > INT_MAX / 4) ++quantum_shift;
+  const int quantum_shift = layout.quantum_shift(shape_, max_keys);
   const PlanParams params{.plan = plan_view(context_.scratch, shape_, layout),
                           .requests = at<RequestRecord>(context_.scratch, layout.requests),
                           .units = at<UnitRecord>(context_.scratch, layout.units),
@@ -194,7 +129,7 @@ void DecodePlanner::plan(const Batch& batch, Stream stream) const {
 }
 
 DecodeParams DecodePlanner::params(const Batch& batch, const DecodeArgs& args) const {
-  DecodeParams params = decode_params(context_, shape_, Layout(context_.config, shape_), args);
+  DecodeParams params = decode_params(context_, shape_, PlanScratch(context_.config, shape_), args);
   if (batch.tree_mask.data != nullptr) {
     params.mask.tree_mask = static_cast<const KeySet*>(batch.tree_mask.data);
     params.mask.tree_tokens = static_cast<int>(batch.tree_mask.shape[0]);
@@ -203,7 +138,7 @@ DecodeParams DecodePlanner::params(const Batch& batch, const DecodeArgs& args) c
 }
 
 DecodeParams DecodePlanner::plan_sparse(const SparseArgs& args, Stream stream) const {
-  const Layout layout(sparse_limits(context_.config, shape_), shape_);
+  const PlanScratch layout(sparse_limits(context_.config, shape_), shape_);
   DecodeParams params = decode_params(context_, shape_, layout, args.decode);
   params.keys.entry_keys = Divisor(1);
   params.keys.is_sparse = true;

@@ -1,4 +1,4 @@
-// Decode on mma.sync. A block follows one partition's list of pieces (cuda/plan/piece.cuh).
+// Decode on mma.sync. A block follows one partition's list of pieces (cuda/plan/piece.hpp).
 //
 // Tiles:     32 or 64 rows by 32 keys. Shared memory holds two stages of keys (72 KB at 512 + 64),
 //            which serve as the values too. There is no room for the queries; they stay in

@@ -134,7 +134,8 @@ class Decode final : public DecodeKernel {
     const std::int64_t tokens = args.out.shape[0];
     RequestRows queries;
     for (std::int64_t request = 0; request < batch.kv_lens.shape[0]; ++request) {
-      queries = request_rows(batch.q_indptr, request, tokens, FaultKind::q_indptr, context_.fault).owned(tokens, queries.end);
+      queries = request_rows(batch.q_indptr, request, tokens, FaultKind::q_indptr, context_.fault)
+                    .owned(tokens, queries.end);
       const std::int64_t keys = get_integer(batch.kv_lens, request);
       const TensorView pages = at(batch.block_table, request);
       if (!keys_exist(request, keys, pages, args.cache.pages)) continue;
@@ -206,19 +207,21 @@ class Prefill final : public PrefillKernel {
     const std::int64_t tokens = args.out.shape[0];
     RequestRows queries;
     for (std::int64_t request = 0; request + 1 < args.q_indptr.shape[0]; ++request) {
-      queries = request_rows(args.q_indptr, request, tokens, FaultKind::q_indptr, context_.fault).owned(tokens, queries.end);
+      queries = request_rows(args.q_indptr, request, tokens, FaultKind::q_indptr, context_.fault)
+                    .owned(tokens, queries.end);
       const RequestRows keys = request_rows(args.kv_indptr, request, args.v.shape[0],
-                                                     FaultKind::kv_indptr, context_.fault);
+                                            FaultKind::kv_indptr, context_.fault);
       if (!keys.lies_within(args.v.shape[0])) continue;
       for (std::int64_t query = 0; query < queries.size(); ++query) {
-        attend(args, queries.begin + query,
-               keys.begin, visible_keys(query, queries.size(), keys.size(), args.causal));
+        attend(args, queries.begin + query, keys.begin,
+               visible_keys(query, queries.size(), keys.size(), args.causal));
       }
     }
   }
 
  private:
-  void attend(const PrefillArgs& args, std::int64_t token, std::int64_t first_key, std::int64_t keys) const {
+  void attend(const PrefillArgs& args, std::int64_t token, std::int64_t first_key,
+              std::int64_t keys) const {
     const Config& config = context_.config;
     for (int head = 0; head < config.heads; ++head) {
       const TensorView query = at(args.q, token, head);

@@ -61,8 +61,8 @@ void gather_row(const GatherArgs& args, StoredToken stored, std::int64_t row) {
   }
 }
 
-void gather_request(const GatherArgs& args, std::int64_t request, const RequestRows& rows, const RequestRows& owned,
-                    FaultWord* fault) {
+void gather_request(const GatherArgs& args, std::int64_t request, const RequestRows& rows,
+                    const RequestRows& owned, FaultWord* fault) {
   const std::int64_t page_size = args.cache.page_size;
   const TensorView pages = at(args.block_table, request);
   const std::int64_t start = get_integer(args.starts, request);

@@ -58,7 +58,11 @@ def assert_follows_the_rule(case, indptr, exact_of):
 
 def steps(target):
     """(tokens, kv_lens, indptrs). On a GPU the second has several tiles of queries."""
-    yield 6, [70, 9, 20, 130, 5, 64], [[0, 6, 2, 3, 4, 5, 6], [0, 3, 2, 4, 4, 5, 6], [0, 2, *[0] * 5]]
+    yield (
+        6,
+        [70, 9, 20, 130, 5, 64],
+        [[0, 6, 2, 3, 4, 5, 6], [0, 3, 2, 4, 4, 5, 6], [0, 2, *[0] * 5]],
+    )
     tokens = target.size(400, 50)
     yield tokens, [10 + request for request in range(40)], bad_indptrs(tokens, 40)
 

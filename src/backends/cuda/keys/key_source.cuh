@@ -1,8 +1,8 @@
 // Where a piece's keys lie in the cache.
 #pragma once
 
-#include "backends/cuda/plan/piece.cuh"
-#include "backends/cuda/ptx/divisor.cuh"
+#include "backends/cuda/plan/piece.hpp"
+#include "backends/cuda/ptx/divisor.hpp"
 #include "backends/cuda/ptx/primitives.cuh"
 
 namespace latentia::detail::gpu {

@@ -1,7 +1,7 @@
 // Where a piece's results go: to the caller's tensors, or to scratch if its unit was cut.
 #pragma once
 
-#include "backends/cuda/plan/piece.cuh"
+#include "backends/cuda/plan/piece.hpp"
 #include "backends/cuda/ptx/row_tensor.cuh"
 
 namespace latentia::detail::gpu {

@@ -3,7 +3,7 @@
 #include <cstddef>
 #include <cstdint>
 
-#include "backends/cuda/ptx/divisor.cuh"
+#include "backends/cuda/ptx/divisor.hpp"
 
 namespace latentia::detail::gpu {
 

@@ -165,7 +165,8 @@ __device__ void clear_padding(const Params& params) {
     const int gap_begin = claimed_before(queries.claim(params.q_rows), claimed);
     const int gap_end = queries.owned(params.q_rows, gap_begin).begin;
 #pragma unroll 1
-    for (unsigned gaps = __ballot_sync(kAllLanes, gap_begin < gap_end); gaps != 0; gaps &= gaps - 1) {
+    for (unsigned gaps = __ballot_sync(kAllLanes, gap_begin < gap_end); gaps != 0;
+         gaps &= gaps - 1) {
       const int lane = __ffs(static_cast<int>(gaps)) - 1;
       clear_rows<Shape>(params, __shfl_sync(kAllLanes, gap_begin, lane),
                         __shfl_sync(kAllLanes, gap_end, lane));

@@ -2,6 +2,8 @@
 
 #include <cstdint>
 
+#include "base/host_device.hpp"
+
 namespace latentia::detail::gpu {
 
 // Divides numbers from 0 to 2^31 - 1 by a multiplication.
@@ -13,9 +15,14 @@ class Divisor {
     multiplier_ = (((std::uint64_t{1} << shift_) - value) << 32) / value + 1;
   }
 
-  __device__ int value() const { return value_; }
-  __device__ int quotient(int number) const {
-    return static_cast<int>((__umulhi(number, multiplier_) + number) >> shift_);
+  LATENTIA_HOST_DEVICE int value() const { return value_; }
+  LATENTIA_HOST_DEVICE int quotient(int number) const {
+#ifdef __CUDA_ARCH__
+    const std::uint32_t high = __umulhi(number, multiplier_);
+#else
+    const auto high = static_cast<std::uint32_t>(std::uint64_t{multiplier_} * number >> 32);
+#endif
+    return static_cast<int>((high + number) >> shift_);
   }
 
  private:

@@ -9,6 +9,8 @@
 #include <cstdint>
 #include <limits>
 
+#include "base/host_device.hpp"
+
 namespace latentia::detail::gpu {
 
 struct WorkShape {
@@ -41,7 +43,7 @@ struct alignas(64) Piece {
   int partial_row;  // Where the unit's results go if parts > 1: by row, then by part.
   int likely_page;  // Of the first key, or kNone. A hint: the table may change after the plan.
 
-  __device__ int partial_of(int row) const { return partial_row + row * parts + part; }
+  LATENTIA_HOST_DEVICE int partial_of(int row) const { return partial_row + row * parts + part; }
 };
 
 // What the merge needs of a piece with parts > 1.
@@ -52,7 +54,7 @@ struct alignas(16) SplitPiece {
   std::uint16_t part;
   std::uint16_t rows;
 
-  __device__ static SplitPiece of(const Piece& piece) {
+  LATENTIA_HOST_DEVICE static SplitPiece of(const Piece& piece) {
     return {piece.first_row, piece.partial_row, piece.parts, static_cast<std::uint16_t>(piece.part),
             static_cast<std::uint16_t>(piece.rows)};
   }

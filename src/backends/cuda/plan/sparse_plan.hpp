@@ -6,8 +6,8 @@
 
 #include <algorithm>
 
-#include "backends/cuda/plan/piece.cuh"
-#include "backends/cuda/ptx/primitives.cuh"
+#include "backends/cuda/plan/piece.hpp"
+#include "backends/cuda/ptx/arithmetic.hpp"
 #include "latentia/config.hpp"
 
 namespace latentia::detail::gpu {
@@ -55,40 +55,14 @@ struct SparsePlan {
 
   [[nodiscard]] int threads() const { return whole_units + 2 * shape.partitions; }
 
-  // Thread i writes piece i. A partition's two shares of the line follow its whole units.
-  __device__ void write(int index) const {
-    const int partitions = shape.partitions;
-    if (index >= whole_units + 2 * partitions) return;
-    if (index == 0)
-      *plan.header = {plan.signature, span % share == 0 ? partitions : 2 * partitions, 0, tokens};
-    Piece piece = piece_at(index);
-    piece.next = piece_at(index + partitions).rows > 0 ? index + partitions : Piece::kNone;
-    if (index < partitions) store_whole(plan.first_pieces + index, piece);
-    if (index >= partitions && piece.rows > 0) store_whole(plan.pieces + index, piece);
-    if (piece.parts == 1) piece.rows = 0;
-    if (index >= whole_units) {
-      store_whole(plan.split_pieces + index - whole_units, SplitPiece::of(piece));
-    }
+  // How many entries of `split_pieces` the merge must look at.
+  [[nodiscard]] LATENTIA_HOST_DEVICE int split_pieces() const {
+    return span % share == 0 ? shape.partitions : 2 * shape.partitions;
   }
 
- private:
-  __device__ Piece whole_unit(int unit) const {
-    const int token = unit / token_units;
-    const int first_head = unit % token_units * shape.unit_rows;
-    return {.table = indices + token * list_stride,
-            .request = token,
-            .q_end = token + 1,
-            .first_row = token * heads + first_head,
-            .rows = min(shape.unit_rows, heads - first_head),
-            .key_end = top_k,
-            .visible_offset = top_k,
-            .tree_begin = Piece::kNoTree,
-            .parts = 1,
-            .likely_page = Piece::kNone};
-  }
-
-  // It has no rows if there is none.
-  __device__ Piece piece_at(int index) const {
+  // A partition's two shares of the line follow its whole units. The result has no rows if there
+  // is no such piece.
+  LATENTIA_HOST_DEVICE Piece piece_at(int index) const {
     if (index < whole_units) return whole_unit(index);
     const int partition = (index - whole_units) % shape.partitions;
     const int unit = partition * share / span + (index - whole_units) / shape.partitions;
@@ -103,6 +77,22 @@ struct SparsePlan {
     piece.parts = (unit * span + quanta - 1) / share - first_partition + 1;
     piece.partial_row = (first_partition + unit) * min(shape.unit_rows, heads);
     return piece;
+  }
+
+ private:
+  LATENTIA_HOST_DEVICE Piece whole_unit(int unit) const {
+    const int token = unit / token_units;
+    const int first_head = unit % token_units * shape.unit_rows;
+    return {.table = indices + token * list_stride,
+            .request = token,
+            .q_end = token + 1,
+            .first_row = token * heads + first_head,
+            .rows = min(shape.unit_rows, heads - first_head),
+            .key_end = top_k,
+            .visible_offset = top_k,
+            .tree_begin = Piece::kNoTree,
+            .parts = 1,
+            .likely_page = Piece::kNone};
   }
 };
 
