@@ -21,7 +21,7 @@ build_dir = build/make-$(or $(subst $() ,-,$(strip $(CHIPS))),cpu)
 oldest_toolkit = $(abspath build/cuda-$(OLDEST_CUDA))
 cpp_sources = $(shell find include src python/bindings tests examples -name '*.[ch]pp' -o -name '*.cu' -o -name '*.cuh')
 
-.PHONY: run test test-vllm install tools lint lint-cpp lint-python sanitize dist clean
+.PHONY: run test test-vllm install tools lint lint-cpp lint-layers lint-python sanitize dist clean
 .PHONY: memcheck test-oldest-nvcc test-oldest-torch test-packaging
 
 # Serves the built-in workload. ARGS go to `latentia replay`.
@@ -73,7 +73,11 @@ install: tools
 
 tools: $(VENV)/.group-build
 
-lint: lint-cpp lint-python
+lint: lint-layers lint-cpp lint-python
+
+# Each folder of src/ includes only those below it, and the extension does not import its package.
+lint-layers:
+	$(PYTHON) .ci/check_layers.py
 
 # clang-format and clang-tidy come from the system.
 lint-cpp: tools

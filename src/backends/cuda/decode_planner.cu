@@ -1,11 +1,11 @@
 #include <algorithm>
 
 #include "backends/cuda/decode_planner.cuh"
-#include "backends/cuda/merge/split_merge.cuh"
 #include "backends/cuda/plan/plan_kernel.cuh"
 #include "backends/cuda/plan/scratch.hpp"
 #include "backends/cuda/plan/sparse_plan_kernel.cuh"
 #include "backends/cuda/ptx/launch.cuh"
+#include "backends/cuda/split_merge.cuh"
 
 namespace latentia::detail::gpu {
 namespace {
