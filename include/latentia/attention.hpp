@@ -13,6 +13,7 @@
 #include "latentia/config.hpp"
 #include "latentia/dispatch.hpp"
 #include "latentia/error.hpp"
+#include "latentia/key_share.hpp"
 #include "latentia/tensor.hpp"
 
 namespace latentia {
@@ -53,6 +54,19 @@ struct PlanOptions {
   std::optional<TensorView> tree_mask;
 };
 
+/// Where `locate` puts its results. A token that no request owns gets 0, -1 and -1.
+struct TokenPlaces {
+  TensorView positions;                ///< [T] int32
+  TensorView slots;                    ///< [T] int64
+  std::optional<TensorView> requests;  ///< [T] int32
+};
+
+struct LocateOptions {
+  /// As for `plan`. A token's position then follows from its depth in the tree.
+  std::optional<TensorView> tree_mask;
+  KeyShare share;  ///< Other ranks' tokens get slot -1, and the table lists this rank's pages.
+};
+
 /// What `fused_append` does to its inputs before it stores them.
 struct NormAndRotary {
   TensorView q_rope;               ///< [T, H, rope_dim]
@@ -68,7 +82,8 @@ struct NormAndRotary {
 std::size_t workspace_bytes(const Config& config, Device device);
 
 /// Serves one stream at a time. Once built, only `new_cache`, `check` and `self_check` allocate or
-/// synchronise, so every other call can be captured in a CUDA graph.
+/// synchronise, so every other call can be captured in a CUDA graph. Calls from several threads
+/// take turns, and `decode` throws if another thread has replaced the plan that this thread made.
 class Attention {
  public:
   /// `workspace` is the caller's uint8 memory, which must outlive this; without it one is
@@ -87,6 +102,12 @@ class Attention {
 
   /// Zeroed rows for a CacheView. The caller's own memory works as well.
   [[nodiscard]] Tensor new_cache(std::int64_t pages) const;
+
+  /// Finds the positions and slots of a step's T tokens from the arguments of `plan`. It needs no
+  /// plan. Padding, and the tokens of a request with a bad range or length, get no slot.
+  void locate(const TensorView& q_indptr, const TensorView& kv_lens, const TensorView& block_table,
+              const TokenPlaces& places, const LocateOptions& options = {},
+              Stream stream = nullptr);
 
   /// Stores latent [T, latent_dim] and rope [T, rope_dim] at slots [T] (int32 or int64), where
   /// slot = page * page_size + offset. Negative slots are skipped.

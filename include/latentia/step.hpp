@@ -84,6 +84,10 @@ struct StepPlan {
   /// The first chunk is causal, and has every expanded row and every new key. The others hold
   /// earlier keys alone, need no mask, and are merged into it.
   std::vector<Chunk> chunks;
+
+  /// Attention::locate's arguments: all the requests, whatever their forms.
+  std::vector<std::int32_t> whole_q_indptr;
+  std::vector<std::int32_t> whole_kv_lens;
 };
 
 struct StepOptions {

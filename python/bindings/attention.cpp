@@ -28,6 +28,20 @@ Bound build(nb::handle config, nb::handle device, const Dispatch& dispatch, nb::
   return Bound({workspace, "workspace"}, config_from(config), device_from(device), dispatch);
 }
 
+void locate(Bound& self, nb::handle q_indptr, nb::handle kv_lens, nb::handle block_table,
+            nb::handle tree_mask, nb::handle positions, nb::handle slots, nb::handle requests,
+            nb::handle rank, nb::handle ranks, nb::handle interleave) {
+  const std::array views{view_of(q_indptr, "q_indptr"), view_of(kv_lens, "kv_lens"),
+                         view_of(block_table, "block_table")};
+  const TokenPlaces places{view_of(positions, "positions"), view_of(slots, "slots"),
+                           optional_view(requests, "requests")};
+  const LocateOptions options{optional_view(tree_mask, "tree_mask"),
+                              {integer_from(rank, "rank"), integer_from(ranks, "ranks"),
+                               integer_from(interleave, "interleave")}};
+  run(self,
+      [&](Stream stream) { self.locate(views[0], views[1], views[2], places, options, stream); });
+}
+
 void append(Bound& self, nb::handle cache, nb::handle scale, nb::handle latent, nb::handle rope,
             nb::handle slots) {
   const CacheView pool = cache_view(cache, scale);
@@ -202,6 +216,7 @@ void bind_attention(nb::module_& module) {
       .def_prop_ro("decode_kernel", &Attention::decode_kernel)
       .def_prop_ro("sparse_kernel", &Attention::sparse_kernel)
       .def_prop_ro("prefill_kernel", &Attention::prefill_kernel);
+  define_method(type, "locate", locate);
   define_method(type, "append", append);
   define_method(type, "fused_append", fused_append);
   define_method(type, "gather", gather);

@@ -135,7 +135,7 @@ DType dtype_from(nb::handle dtype) {
 }
 
 CacheFormat cache_format_from(nb::handle name) {
-  return detail::cache_format_named("cache_format", nb::str(name).c_str());
+  return detail::cache_format_named("cache_format", text_of(name));
 }
 
 RotaryStyle rotary_style_from(nb::handle name) {

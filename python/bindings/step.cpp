@@ -3,6 +3,7 @@
 #include <nanobind/stl/optional.h>
 #include <nanobind/stl/vector.h>
 
+#include "base/planners.hpp"
 #include "convert.hpp"
 
 namespace latentia::python {
@@ -21,8 +22,8 @@ nb::tuple pack_arrays(const StepPlan& plan) {
     (values.insert(values.end(), arrays.begin(), arrays.end()), ...);
     (sizes.push_back(arrays.size()), ...);
   };
-  add(plan.token_requests, plan.token_keys, plan.absorbed_rows, plan.expanded_rows, plan.q_indptr,
-      plan.kv_lens);
+  add(plan.whole_q_indptr, plan.whole_kv_lens, plan.absorbed_rows, plan.expanded_rows,
+      plan.q_indptr, plan.kv_lens);
   for (const Chunk& chunk : plan.chunks) add(chunk.q_indptr, chunk.kv_indptr, chunk.starts);
   return nb::make_tuple(nb::bytearray(values.data(), values.size() * sizeof(std::int32_t)), sizes);
 }
@@ -119,6 +120,10 @@ void bind_step(nb::module_& module) {
   bind_costs(module);
   bind_workspace(module);
   bind_plan(module);
+  nb::class_<detail::Planners>(module, "Planners")
+      .def(nb::init())
+      .def("add_this_thread", &detail::Planners::add_this_thread)
+      .def("require_own_plan", &detail::Planners::require_own_plan);
 }
 
 }  // namespace latentia::python

@@ -52,6 +52,20 @@ class Attention:
     def sparse_kernel(self) -> str: ...
     @property
     def prefill_kernel(self) -> str: ...
+    def locate(
+        self,
+        q_indptr: Tensor,
+        kv_lens: Tensor,
+        block_table: Tensor,
+        tree_mask: Tensor | None,
+        positions: Tensor,
+        slots: Tensor,
+        requests: Tensor | None,
+        rank: int,
+        ranks: int,
+        interleave: int,
+        /,
+    ) -> None: ...
     def append(
         self, cache: Tensor, scale: Tensor | None, latent: Tensor, rope: Tensor, slots: Tensor, /
     ) -> None: ...
@@ -194,6 +208,10 @@ class StepPlan:
     absorbed_slice: slice | None
     expanded_slice: slice | None
     def pack_arrays(self) -> tuple[bytearray, list[int]]: ...
+
+class Planners:
+    def add_this_thread(self) -> None: ...
+    def require_own_plan(self, owner: str, /) -> None: ...
 
 class StepPlanner:
     def __init__(

@@ -1,2 +1,2 @@
-latentia_sources(api arguments.cpp attention.cpp config.cpp explain.cpp merge.cpp self_check.cpp
+latentia_sources(api arguments.cpp attention.cpp config.cpp explain.cpp merge.cpp overlap.cpp self_check.cpp
  workspace.cpp)

@@ -209,7 +209,6 @@ Output Arguments::result(const Output& given, const Shape& shape) const {
   const TensorView out = output("out", given.out, shape);
   const TensorView sums = lse("lse", given.lse, out);
   require_no_overlap("lse", sums);
-  require_distinct("lse", sums, "out", out);
   return {out, sums};
 }
 
@@ -221,13 +220,6 @@ void require_at_most(const char* name, std::int64_t count, const char* what, con
 void require_pages(std::int64_t pages, int page_size) {
   const std::int64_t most = kMaxInt32 / page_size;
   if (pages < 0 || pages > most) fail("pages is ", pages, "; it must be from 0 to ", most);
-}
-
-void require_distinct(const char* output_name, const TensorView& output, const char* input_name,
-                      const TensorView& input) {
-  if (output.data != nullptr && output.data == input.data) {
-    fail(output_name, " shares its memory with ", input_name, "; it must have its own");
-  }
 }
 
 }  // namespace latentia::detail

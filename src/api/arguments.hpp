@@ -62,8 +62,4 @@ void require_at_most(const char* name, std::int64_t count, const char* what, con
 
 void require_pages(std::int64_t pages, int page_size);
 
-// Kernels write results while others still read, so these may not start at the same address.
-void require_distinct(const char* output_name, const TensorView& output, const char* input_name,
-                      const TensorView& input);
-
 }  // namespace latentia::detail

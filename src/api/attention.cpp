@@ -2,12 +2,15 @@
 
 #include <algorithm>
 #include <map>
+#include <mutex>
 
 #include "api/arguments.hpp"
+#include "api/overlap.hpp"
 #include "api/self_check.hpp"
 #include "api/workspace.hpp"
 #include "backends/interface/current_device.hpp"
 #include "base/message.hpp"
+#include "base/planners.hpp"
 #include "dispatch/dispatcher.hpp"
 
 namespace latentia {
@@ -72,6 +75,8 @@ class Attention::State {
       owned_memory = allocate(ops, layout.bytes());
       memory = owned_memory.get();
     }
+    scratch =
+        dense_view(memory, DType::uint8, this->device, {static_cast<std::int64_t>(layout.bytes())});
     ops.load();
     build_kernels();
   }
@@ -108,6 +113,7 @@ class Attention::State {
   }
 
   [[nodiscard]] std::string_view kernel_name(Operation operation) const {
+    const std::scoped_lock lock(turn);
     const std::optional<std::size_t> index = chosen.at(operation);
     return index ? registry.kernels[*index].traits.name : "";
   }
@@ -132,7 +138,6 @@ class Attention::State {
         (arguments.*check)("latent", latent, {"[T, latent_dim]", {kAnySize, config.latent_dim}});
     const TensorView second =
         (arguments.*check)("rope", rope, {"[T, rope_dim]", {first.shape[0], config.rope_dim}});
-    if (written) require_distinct("rope", second, "latent", first);
     return {first, second};
   }
 
@@ -151,6 +156,21 @@ class Attention::State {
     const TensorView checked = arguments.plain(name, view, DType::int32, {"[B + 1]", {kAnySize}});
     if (checked.shape[0] == 0) fail(name, " is empty; it must be [B + 1], so [0] for no requests");
     require_at_most(name, checked.shape[0] - 1, "requests", "max_batch", config.max_batch);
+    return checked;
+  }
+
+  [[nodiscard]] Batch checked_batch(const TensorView& q_indptr, const TensorView& kv_lens,
+                                    const TensorView& block_table,
+                                    const std::optional<TensorView>& tree_mask) const {
+    Batch checked{.q_indptr = indptr("q_indptr", q_indptr)};
+    const std::int64_t requests = checked.q_indptr.shape[0] - 1;
+    checked.kv_lens = arguments.plain("kv_lens", kv_lens, DType::int32, {"[B]", {requests}});
+    checked.block_table =
+        arguments.plain("block_table", block_table, DType::int32, {"[B, W]", {requests, kAnySize}});
+    if (tree_mask) {
+      checked.tree_mask =
+          arguments.plain("tree_mask", *tree_mask, DType::int64, {"[T]", {kAnySize}});
+    }
     return checked;
   }
 
@@ -174,7 +194,6 @@ class Attention::State {
         output, {"[T, heads, latent_dim]", {tokens, config.heads, config.latent_dim}});
     args.out = result.out;
     args.lse = result.lse;
-    require_distinct("out", args.out, "q_latent", args.q_latent);
     return args;
   }
 
@@ -189,11 +208,14 @@ class Attention::State {
   const WorkspaceLayout layout;
   std::shared_ptr<void> owned_memory;  // Declared before the kernels, so that it outlives them.
   void* memory = nullptr;
+  TensorView scratch;  // The same memory, for telling arguments apart from it.
   FaultWord* fault = nullptr;
   std::vector<std::unique_ptr<Kernel>> kernels;  // By place in the registry.
   std::map<Operation, std::optional<std::size_t>> chosen;
   std::optional<Batch> batch;
   BatchShape shape;
+  Planners planners;
+  mutable std::mutex turn;  // Held by each call that touches the workspace or the plan.
 };
 
 std::size_t workspace_bytes(const Config& config, Device device) {
@@ -231,10 +253,62 @@ Tensor Attention::new_cache(std::int64_t pages) const {
   return {view, std::move(memory)};
 }
 
+void Attention::locate(const TensorView& q_indptr, const TensorView& kv_lens,
+                       const TensorView& block_table, const TokenPlaces& places,
+                       const LocateOptions& options, Stream stream) {
+  const State& state = *state_;
+  const std::scoped_lock lock(state.turn);
+  const Config& config = state.config;
+  const Arguments& arguments = state.arguments;
+  const Batch batch = state.checked_batch(q_indptr, kv_lens, block_table, options.tree_mask);
+  const std::int64_t tokens =
+      arguments.plain("positions", places.positions, DType::int32, {"[T]", {kAnySize}}).shape[0];
+  require_at_most("positions", tokens, "tokens", "the limit", Fault::kMaxIndex);
+  arguments.plain("slots", places.slots, DType::int64, {"[T]", {tokens}});
+  if (places.requests)
+    arguments.plain("requests", *places.requests, DType::int32, {"[T]", {tokens}});
+  if (options.tree_mask && batch.tree_mask.shape[0] < tokens) {
+    fail("tree_mask has ", batch.tree_mask.shape[0], " words; it must have ", tokens);
+  }
+  require_range("ranks", options.share.ranks, 1, kMaxInt32);
+  require_range("rank", options.share.rank, 0, options.share.ranks - 1);
+  require_range("interleave", options.share.interleave, 1, kMaxInt32);
+  require_apart({{"positions", places.positions},
+                 {"slots", places.slots},
+                 {"requests", places.requests},
+                 {"workspace", state.scratch}},
+                {{"q_indptr", q_indptr},
+                 {"kv_lens", kv_lens},
+                 {"block_table", block_table},
+                 {"tree_mask", options.tree_mask}});
+
+  const auto integers = [](const TensorView& view) {
+    return static_cast<std::int32_t*>(view.data);
+  };
+  const std::int64_t table_keys = batch.block_table.shape[1] * config.page_size;
+  const LocateArgs args{
+      .step = {integers(q_indptr), integers(kv_lens), static_cast<int>(kv_lens.shape[0]),
+               static_cast<int>(tokens)},
+      .block_table = integers(batch.block_table),
+      .table_stride = batch.block_table.strides[0],
+      .page_size = config.page_size,
+      .most_keys = static_cast<int>(std::min<std::int64_t>(table_keys, config.max_context)),
+      .tree_mask = static_cast<const std::uint64_t*>(batch.tree_mask.data),
+      .share = options.share,
+      .requests = places.requests ? integers(*places.requests) : nullptr,
+      .positions = integers(places.positions),
+      .slots = static_cast<std::int64_t*>(places.slots.data)};
+  const CurrentDevice current(state.ops, state.device);
+  state.ops.locate(args, state.fault, stream);
+}
+
 void Attention::append(const CacheView& cache, const TensorView& latent, const TensorView& rope,
                        const TensorView& slots, Stream stream) {
   const State& state = *state_;
+  const std::scoped_lock lock(state.turn);
   const AppendArgs args = state.append_args(cache, latent, rope, slots, false);
+  require_apart({{"cache", cache.rows}, {"workspace", state.scratch}},
+                {{"latent", latent}, {"rope", rope}, {"slots", slots}, {"scale", cache.scale}});
   const CurrentDevice current(state.ops, state.device);
   state.ops.append(args, state.fault, stream);
 }
@@ -243,6 +317,7 @@ void Attention::fused_append(const CacheView& cache, const TensorView& latent,
                              const TensorView& rope, const TensorView& slots,
                              const NormAndRotary& steps, Stream stream) {
   const State& state = *state_;
+  const std::scoped_lock lock(state.turn);
   const Config& config = state.config;
   const Arguments& arguments = state.arguments;
   FusedAppendArgs args{.append = state.append_args(cache, latent, rope, slots, true),
@@ -252,7 +327,6 @@ void Attention::fused_append(const CacheView& cache, const TensorView& latent,
   const std::int64_t tokens = args.append.latent.shape[0];
   args.q_rope = arguments.output("q_rope", steps.q_rope,
                                  {"[T, heads, rope_dim]", {tokens, config.heads, config.rope_dim}});
-  require_distinct("q_rope", args.q_rope, "rope", args.append.rope);
   args.positions = arguments.indices("positions", steps.positions, tokens);
   args.norm_weight =
       arguments.input("norm_weight", steps.norm_weight, {"[latent_dim]", {config.latent_dim}});
@@ -267,6 +341,16 @@ void Attention::fused_append(const CacheView& cache, const TensorView& latent,
         arguments.plain("inverse_frequencies", steps.inverse_frequencies, DType::float32,
                         {"[rope_dim / 2]", {config.rope_dim / 2}});
   }
+  require_apart({{"q_rope", args.q_rope},
+                 {"rope", rope},
+                 {"latent", latent},
+                 {"cache", cache.rows},
+                 {"workspace", state.scratch}},
+                {{"slots", slots},
+                 {"scale", cache.scale},
+                 {"positions", args.positions},
+                 {"norm_weight", args.norm_weight},
+                 {"inverse_frequencies", args.inverse_frequencies}});
   const CurrentDevice current(state.ops, state.device);
   state.ops.fused_append(args, state.fault, stream);
 }
@@ -275,6 +359,7 @@ void Attention::gather(const CacheView& cache, const TensorView& block_table,
                        const TensorView& starts, const TensorView& kv_indptr,
                        const TensorView& latent, const TensorView& rope, Stream stream) {
   const State& state = *state_;
+  const std::scoped_lock lock(state.turn);
   GatherArgs args{.cache = state.cache(cache, false),
                   .kv_indptr = state.indptr("kv_indptr", kv_indptr)};
   const std::int64_t requests = args.kv_indptr.shape[0] - 1;
@@ -282,6 +367,12 @@ void Attention::gather(const CacheView& cache, const TensorView& block_table,
                                            {"[B, W]", {requests, kAnySize}});
   args.starts = state.arguments.plain("starts", starts, DType::int32, {"[B]", {requests}});
   std::tie(args.latent, args.rope) = state.rows(latent, rope, true);
+  require_apart({{"rope", rope}, {"latent", latent}, {"workspace", state.scratch}},
+                {{"cache", cache.rows},
+                 {"scale", cache.scale},
+                 {"block_table", block_table},
+                 {"starts", starts},
+                 {"kv_indptr", kv_indptr}});
   const CurrentDevice current(state.ops, state.device);
   state.ops.gather(args, state.fault, stream);
 }
@@ -289,6 +380,7 @@ void Attention::gather(const CacheView& cache, const TensorView& block_table,
 void Attention::keep_accepted(const TensorView& cache, const TensorView& block_table,
                               const TensorView& starts, const TensorView& accepted, Stream stream) {
   const State& state = *state_;
+  const std::scoped_lock lock(state.turn);
   const Arguments& arguments = state.arguments;
   KeepAcceptedArgs args{
       .cache = state.unscaled_cache(cache, true),
@@ -298,6 +390,8 @@ void Attention::keep_accepted(const TensorView& cache, const TensorView& block_t
   args.block_table =
       arguments.plain("block_table", block_table, DType::int32, {"[B, W]", {requests, kAnySize}});
   args.accepted = arguments.plain("accepted", accepted, DType::int64, {"[B]", {requests}});
+  require_apart({{"cache", cache}, {"workspace", state.scratch}},
+                {{"block_table", block_table}, {"starts", starts}, {"accepted", accepted}});
   const CurrentDevice current(state.ops, state.device);
   state.ops.keep_accepted(args, state.fault, stream);
 }
@@ -305,39 +399,52 @@ void Attention::keep_accepted(const TensorView& cache, const TensorView& block_t
 void Attention::plan(const TensorView& q_indptr, const TensorView& kv_lens,
                      const TensorView& block_table, const PlanOptions& options, Stream stream) {
   State& state = *state_;
-  Batch batch{.q_indptr = state.indptr("q_indptr", q_indptr), .causal = options.causal};
-  const std::int64_t requests = batch.q_indptr.shape[0] - 1;
-  batch.kv_lens = state.arguments.plain("kv_lens", kv_lens, DType::int32, {"[B]", {requests}});
-  batch.block_table = state.arguments.plain("block_table", block_table, DType::int32,
-                                            {"[B, W]", {requests, kAnySize}});
+  const std::scoped_lock lock(state.turn);
+  Batch batch = state.checked_batch(q_indptr, kv_lens, block_table, options.tree_mask);
+  batch.causal = options.causal;
+  const std::int64_t requests = batch.kv_lens.shape[0];
   if (options.max_q_len < 0) fail("max_q_len is ", options.max_q_len, "; it must be zero or more");
   FeatureSet features;
   if (options.tree_mask) {
     features.insert(Feature::tree_mask);
     if (!options.causal)
       fail("tree_mask was given, but causal is false; a tree narrows the causal mask");
-    batch.tree_mask =
-        state.arguments.plain("tree_mask", *options.tree_mask, DType::int64, {"[T]", {kAnySize}});
   }
 
+  require_apart({{"workspace", state.scratch}}, {{"q_indptr", q_indptr},
+                                                 {"kv_lens", kv_lens},
+                                                 {"block_table", block_table},
+                                                 {"tree_mask", options.tree_mask}});
   const CurrentDevice current(state.ops, state.device);
   state.batch.reset();  // If the launch fails, the old plan may be half overwritten.
   state.shape = {static_cast<int>(requests), options.max_q_len};
   state.chosen[Operation::decode] = state.dispatcher.choose(Operation::decode, state.shape);
   state.kernel<DecodeKernel>(Operation::decode, features).plan(batch, stream);
   state.batch = batch;
+  state.planners.add_this_thread();
 }
 
 void Attention::decode(const TensorView& q_latent, const TensorView& q_rope, const CacheView& cache,
                        const Output& output, Stream stream) {
   const State& state = *state_;
+  const std::scoped_lock lock(state.turn);
   if (!state.batch) fail("decode has no plan; call plan first");
+  state.planners.require_own_plan("Attention");
   const DecodeArgs args = state.decode_args(q_latent, q_rope, cache, output);
   const TensorView& tree_mask = state.batch->tree_mask;
   if (tree_mask.rank != 0 && tree_mask.shape[0] < args.q_latent.shape[0]) {
     fail("q_latent has ", args.q_latent.shape[0], " tokens, but the plan's tree_mask has ",
          tree_mask.shape[0], "; it must have a word for each");
   }
+  require_apart({{"out", output.out}, {"lse", output.lse}, {"workspace", state.scratch}},
+                {{"q_latent", q_latent},
+                 {"q_rope", q_rope},
+                 {"cache", cache.rows},
+                 {"scale", cache.scale},
+                 {"q_indptr", state.batch->q_indptr},
+                 {"kv_lens", state.batch->kv_lens},
+                 {"block_table", state.batch->block_table},
+                 {"tree_mask", tree_mask}});
   const CurrentDevice current(state.ops, state.device);
   state.kernel<DecodeKernel>(Operation::decode).decode(*state.batch, args, stream);
 }
@@ -345,11 +452,18 @@ void Attention::decode(const TensorView& q_latent, const TensorView& q_rope, con
 void Attention::sparse(const TensorView& q_latent, const TensorView& q_rope, const CacheView& cache,
                        const TensorView& indices, const Output& output, Stream stream) {
   const State& state = *state_;
+  const std::scoped_lock lock(state.turn);
   SparseArgs args{.decode = state.decode_args(q_latent, q_rope, cache, output)};
   args.indices = state.arguments.plain("indices", indices, DType::int32,
                                        {"[T, top_k]", {args.decode.q_latent.shape[0], kAnySize}});
   require_at_most("indices", args.indices.shape[1], "slots for a token", "the limit", kMaxTopK);
 
+  require_apart({{"out", output.out}, {"lse", output.lse}, {"workspace", state.scratch}},
+                {{"q_latent", q_latent},
+                 {"q_rope", q_rope},
+                 {"cache", cache.rows},
+                 {"scale", cache.scale},
+                 {"indices", indices}});
   const CurrentDevice current(state.ops, state.device);
   state.kernel<SparseKernel>(Operation::sparse).sparse(args, stream);
 }
@@ -359,6 +473,7 @@ void Attention::prefill(const TensorView& q, const TensorView& k_nope, const Ten
                         const TensorView& kv_indptr, const Output& output, bool causal,
                         Stream stream) {
   const State& state = *state_;
+  const std::scoped_lock lock(state.turn);
   const Config& config = state.config;
   const Arguments& arguments = state.arguments;
   auto& kernel = state.kernel<PrefillKernel>(Operation::prefill);
@@ -379,15 +494,20 @@ void Attention::prefill(const TensorView& q, const TensorView& k_nope, const Ten
       output, {"[T, heads, value_dim]", {args.q.shape[0], config.heads, config.value_dim}});
   args.out = result.out;
   args.lse = result.lse;
-  require_distinct("out", args.out, "q", args.q);
-  require_distinct("out", args.out, "k_nope", args.k_nope);
-  require_distinct("out", args.out, "v", args.v);
+  require_apart({{"out", args.out}, {"lse", args.lse}, {"workspace", state.scratch}},
+                {{"q", q},
+                 {"k_nope", k_nope},
+                 {"k_rope", k_rope},
+                 {"v", v},
+                 {"q_indptr", q_indptr},
+                 {"kv_indptr", kv_indptr}});
   const CurrentDevice current(state.ops, state.device);
   kernel.prefill(args, stream);
 }
 
 void Attention::check() {
   const State& state = *state_;
+  const std::scoped_lock lock(state.turn);
   const CurrentDevice current(state.ops, state.device);
   FaultWord word = 0;
   state.ops.download(&word, state.fault, sizeof word);
@@ -398,6 +518,7 @@ void Attention::check() {
 
 std::vector<KernelCheck> Attention::self_check() {
   State& state = *state_;
+  const std::scoped_lock lock(state.turn);
   const CurrentDevice current(state.ops, state.device);
   std::vector<KernelCheck> checks =
       detail::self_check(state.registry, state.config, state.dispatcher);
@@ -415,6 +536,9 @@ std::string_view Attention::prefill_kernel() const {
   return state_->kernel_name(Operation::prefill);
 }
 
-std::string Attention::explain() const { return state_->dispatcher.describe(state_->shape); }
+std::string Attention::explain() const {
+  const std::scoped_lock lock(state_->turn);
+  return state_->dispatcher.describe(state_->shape);
+}
 
 }  // namespace latentia

@@ -1,4 +1,5 @@
 #include "api/arguments.hpp"
+#include "api/overlap.hpp"
 #include "backends/interface/current_device.hpp"
 #include "base/message.hpp"
 #include "dispatch/registry.hpp"
@@ -7,11 +8,9 @@
 namespace latentia {
 namespace {
 
-void require_same_layout(const char* name, const TensorView& merged, const TensorView& side) {
-  if (merged.data != nullptr && merged.data == side.data && merged.strides != side.strides) {
-    detail::fail(name, " shares its memory with an input but has other strides; to merge in place",
-                 " they must be the same");
-  }
+// A side that is merged in place is left out of the search for overlap.
+TensorView unless_same(const TensorView& side, const TensorView& merged) {
+  return side.data == merged.data && side.strides == merged.strides ? TensorView{} : side;
 }
 
 }  // namespace
@@ -36,10 +35,11 @@ void merge(const Output& a, const Output& b, const Output& merged, Stream stream
   const Output result = arguments.result(merged, shape);
   args.out = result.out;
   args.lse = result.lse;
-  require_same_layout("out", args.out, args.out_a);
-  require_same_layout("out", args.out, args.out_b);
-  require_same_layout("lse", args.lse, args.lse_a);
-  require_same_layout("lse", args.lse, args.lse_b);
+  require_apart({{"out", args.out}, {"lse", args.lse}},
+                {{"out_a", unless_same(args.out_a, args.out)},
+                 {"lse_a", unless_same(args.lse_a, args.lse)},
+                 {"out_b", unless_same(args.out_b, args.out)},
+                 {"lse_b", unless_same(args.lse_b, args.lse)}});
 
   const DeviceOps& ops = builtin_registry().ops_for(device.type, backend);
   const CurrentDevice current(ops, device);

@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <utility>
 
+#include "backends/interface/tokens.hpp"
 #include "base/message.hpp"
 
 namespace latentia::detail {
@@ -65,7 +66,7 @@ std::span<std::int32_t> StepWriter::add(std::span<const std::int32_t> pages, int
     const int position = cached + index;
     buffer_[layout_->positions + first + index] = position;
     buffer_[layout_->slots + first + index] =
-        pages[position / config.page_size] * config.page_size + position % config.page_size;
+        static_cast<std::int32_t>(slot_of(pages.data(), config.page_size, position));
   }
   shape_.tokens += count;
   shape_.max_q_len = std::max(shape_.max_q_len, count);
@@ -128,8 +129,9 @@ void StepWriter::require_distinct_slots() const {
 }
 
 int StepWriter::request_of(int token) const {
-  const auto ends = buffer_.subspan(layout_->q_indptr + 1, shape_.q_lens.size());
-  return static_cast<int>(std::ranges::upper_bound(ends, token) - ends.begin());
+  const StepTokens step{&buffer_[layout_->q_indptr], &buffer_[layout_->kv_lens],
+                        static_cast<int>(shape_.q_lens.size()), shape_.tokens};
+  return step.request_of(token, true);
 }
 
 StepShape StepWriter::finish() {

@@ -1,6 +1,7 @@
 #include <algorithm>
 #include <numeric>
 
+#include "backends/interface/tokens.hpp"
 #include "base/message.hpp"
 #include "latentia/step.hpp"
 
@@ -106,6 +107,23 @@ std::vector<Chunk> cut_chunks(std::vector<Request> left, int chunk_tokens) {
   return chunks;
 }
 
+void list_tokens(const std::vector<Request>& batch, StepPlan& plan) {
+  plan.whole_q_indptr = {0};
+  for (const auto [queries, keys] : batch) {
+    plan.whole_q_indptr.push_back(plan.whole_q_indptr.back() + queries);
+    plan.whole_kv_lens.push_back(keys);
+  }
+  const detail::StepTokens step{plan.whole_q_indptr.data(), plan.whole_kv_lens.data(),
+                                static_cast<int>(batch.size()), plan.whole_q_indptr.back()};
+  for (int request = 0; request < step.requests; ++request) {
+    const detail::RequestRows rows = step.rows(request);
+    for (int token = rows.begin; token < rows.end; ++token) {
+      plan.token_requests.push_back(request);
+      plan.token_keys.push_back(step.key_of(token, request));
+    }
+  }
+}
+
 }  // namespace
 
 StepPlan plan_step(const Config& config, const StepOptions& options,
@@ -116,16 +134,15 @@ StepPlan plan_step(const Config& config, const StepOptions& options,
   StepPlan plan;
   plan.forms = options.form ? std::vector(batch.size(), *options.form)
                             : choose_forms(config, options.costs, chunk_tokens, batch);
+  list_tokens(batch, plan);
   plan.q_indptr = {0};
   std::vector<Request> expanded(batch.size());
   for (std::size_t index = 0; index < batch.size(); ++index) {
     const Request& request = batch[index];
     const bool absorbs = plan.forms[index] == Form::absorbed;
     auto& rows = absorbs ? plan.absorbed_rows : plan.expanded_rows;
-    for (int key = request.keys - request.queries; key < request.keys; ++key) {
-      rows.push_back(static_cast<std::int32_t>(plan.token_keys.size()));
-      plan.token_requests.push_back(static_cast<std::int32_t>(index));
-      plan.token_keys.push_back(key);
+    for (int row = plan.whole_q_indptr[index]; row < plan.whole_q_indptr[index + 1]; ++row) {
+      rows.push_back(row);
     }
     plan.q_indptr.push_back(static_cast<std::int32_t>(plan.absorbed_rows.size()));
     plan.kv_lens.push_back(absorbs ? request.keys : 0);

@@ -31,6 +31,11 @@ def good_arguments(attention, call):
     table = {"block_table": integers([[0, 1], [1, 0]])}
     q_indptr, kv_indptr = {"q_indptr": integers([0, 1, 3])}, {"kv_indptr": integers([0, 1, 3])}
     return {
+        "locate": q_indptr
+        | {"kv_lens": integers([5, 5]), "tree_mask": integers([1, 1, 3]).long()}
+        | table
+        | {name: integers([0, 0, 0]) for name in ("positions", "requests")}
+        | {"slots": integers([0, 0, 0]).long()},
         "append": append,
         "fused_append": append
         | {
@@ -66,6 +71,7 @@ def run(attention, call, **changes):
 
 
 CALLS = [
+    "locate",
     "append",
     "fused_append",
     "gather",

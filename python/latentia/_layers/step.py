@@ -1,4 +1,5 @@
 import array
+import threading
 from collections.abc import Iterable
 from dataclasses import dataclass
 
@@ -8,7 +9,6 @@ from latentia import _core
 from latentia._core import Error
 from latentia._layers.forms import AbsorbedForm, ExpandedForm, PhaseHook
 from latentia._layers.step_buffers import StepBuffers
-from latentia._layers.tokens import count_skipped, find_slots, locate_tokens
 from latentia._ops.attention import Attention
 from latentia._ops.operators import new_handle
 
@@ -71,6 +71,9 @@ class Step:
             self.chunk_tokens,
         )
         self._plan: _Plan | None = None
+        # Held while a call uses the plan or the buffers.
+        self._turn = threading.RLock()
+        self._planners = _core.Planners()
         self._handle = new_handle(self)
 
     @property
@@ -107,20 +110,23 @@ class Step:
         q_lens, kv_lens = _host_lengths(q_lens, "q_lens"), _host_lengths(kv_lens, "kv_lens")
         host = self._planner.plan(q_lens, kv_lens)
         self._check_table(block_table, kv_lens)
-        self._plan = None
-
-        requests, keys, absorbed, expanded, q_indptr, absorbed_lens, *chunks = self._upload(host)
-        parts: list[tuple[AbsorbedForm | ExpandedForm, slice | torch.Tensor]] = []
-        if len(absorbed):
-            attention.plan(q_indptr, absorbed_lens, block_table, max_q_len=host.max_q_len)
-            absorb = AbsorbedForm(attention, self._buffers, len(absorbed))
-            parts.append((absorb, host.absorbed_slice or absorbed.long()))
-        if len(expanded):
-            expand = ExpandedForm(attention, self._buffers, host.chunks, iter(chunks), block_table)
-            parts.append((expand, host.expanded_slice or expanded.long()))
-        if slots is None:
-            slots = self._find_slots(block_table, requests, keys)
-        self._plan = _Plan(len(keys), keys if positions is None else positions, slots, parts, host)
+        with self._turn:
+            self._forget_plan()
+            arrays = self._upload(host)
+            all_indptr, all_lens, absorbed, expanded, q_indptr, absorbed_lens, *chunks = arrays
+            parts: list[tuple[AbsorbedForm | ExpandedForm, slice | torch.Tensor]] = []
+            if len(absorbed):
+                attention.plan(q_indptr, absorbed_lens, block_table, max_q_len=host.max_q_len)
+                absorb = AbsorbedForm(attention, self._buffers, len(absorbed))
+                parts.append((absorb, host.absorbed_slice or absorbed.long()))
+            if len(expanded):
+                expand = ExpandedForm(
+                    attention, self._buffers, host.chunks, iter(chunks), block_table
+                )
+                parts.append((expand, host.expanded_slice or expanded.long()))
+            tokens = sum(q_lens)
+            places = self._locate(all_indptr, all_lens, block_table, tokens, None, positions, slots)
+            self._plan = _Plan(tokens, *places, parts, host)
 
     def plan_decode(
         self,
@@ -137,26 +143,26 @@ class Step:
         """Plans the absorbed form on the device alone, so that a CUDA graph can capture it.
 
         The tensors are those of `Attention.plan`. `tokens` counts the rows that the layers will
-        get; those past `q_indptr[-1]` are padding, and are not cached. With a `tree_mask`,
+        get; those that no request owns are padding, and are not cached. With a `tree_mask`,
         a token's position follows from its depth in the tree.
         """
         limit = self.attention.config.max_tokens
         if not (isinstance(tokens, int) and 0 <= tokens <= limit):
             raise Error(f"tokens is {tokens!r}; it must be from 0 to max_tokens, {limit}")
-        self.attention.plan(q_indptr, kv_lens, block_table, max_q_len, tree_mask=tree_mask)
+        with self._turn:
+            self.attention.plan(q_indptr, kv_lens, block_table, max_q_len, tree_mask=tree_mask)
+            self._forget_plan()
+            if tree_mask is not None and len(tree_mask) < tokens:
+                raise Error(f"tree_mask has {len(tree_mask)} words; it must have {tokens}")
+            places = self._locate(
+                q_indptr, kv_lens, block_table, tokens, tree_mask, positions, slots
+            )
+            absorb = AbsorbedForm(self.attention, self._buffers, tokens)
+            self._plan = _Plan(tokens, *places, [(absorb, slice(None))])
+
+    def _forget_plan(self) -> None:
         self._plan = None
-        if tree_mask is not None and len(tree_mask) < tokens:
-            raise Error(f"tree_mask has {len(tree_mask)} words; it must have {tokens}")
-        if positions is None or slots is None:
-            requests, keys = locate_tokens(q_indptr, kv_lens, tokens)
-            if positions is None:
-                positions = self._buffers.positions[:tokens].copy_(keys)
-                if tree_mask is not None:
-                    positions -= count_skipped(q_indptr, requests, tree_mask[:tokens])
-            if slots is None:
-                slots = self._find_slots(block_table, requests, keys)
-        absorb = AbsorbedForm(self.attention, self._buffers, tokens)
-        self._plan = _Plan(tokens, positions, slots, [(absorb, slice(None))])
+        self._planners.add_this_thread()
 
     def _enter(self, phase: str | None) -> None:
         if self.on_phase is not None:
@@ -187,11 +193,22 @@ class Step:
             values = values.pin_memory().to(self.attention.device, non_blocking=True)
         return values.split_with_sizes(sizes)
 
-    def _find_slots(
-        self, block_table: torch.Tensor, requests: torch.Tensor, keys: torch.Tensor
-    ) -> torch.Tensor:
-        slots = self._buffers.slots[: len(keys)]
-        return find_slots(block_table, self.attention.config.page_size, requests, keys, slots)
+    def _locate(
+        self,
+        q_indptr: torch.Tensor,
+        kv_lens: torch.Tensor,
+        block_table: torch.Tensor,
+        tokens: int,
+        tree_mask: torch.Tensor | None,
+        positions: torch.Tensor | None,
+        slots: torch.Tensor | None,
+    ) -> tuple[torch.Tensor, torch.Tensor]:
+        """Finds whichever of `positions` and `slots` the caller has not given."""
+        if positions is not None and slots is not None:
+            return positions, slots
+        found = self._buffers.positions[:tokens], self._buffers.slots[:tokens]
+        self.attention.locate(q_indptr, kv_lens, block_table, *found, tree_mask=tree_mask)
+        return found[0] if positions is None else positions, found[1] if slots is None else slots
 
     def _attend(
         self,
@@ -214,34 +231,38 @@ class Step:
                 self._handle, q, kv, cache, scale, *weights, *numbers
             )
             return traced
-        plan, config, buffers = self._plan, self.attention.config, self._buffers
-        if plan is None:
-            raise Error("the step has no plan; call plan or plan_decode before the layers")
-        if q.shape[0] != plan.tokens:
-            raise Error(f"hidden has {q.shape[0]} tokens; the step was planned for {plan.tokens}")
-        self._enter("attention")
-        latent, rope = kv.split_with_sizes((config.latent_dim, config.rope_dim), 1)
-        self.attention.fused_append(
-            cache,
-            latent,
-            rope,
-            plan.slots,
-            scale,
-            q_rope=q[..., config.nope_dim :],
-            positions=plan.positions,
-            norm_weight=norm_weight,
-            inverse_frequencies=inverse_frequencies,
-            norm_epsilon=norm_epsilon,
-            rotary_scale=rotary_scale,
-            rotary_style=rotary_style,
-        )
-        out = q.new_empty(plan.tokens, config.heads, config.value_dim)
-        for form, rows in plan.parts:
-            if isinstance(rows, slice):
-                form(q[rows], cache, scale, up_weight, out[rows], self._enter)
-                continue
-            own_q, own_out = buffers.query[: len(rows)], buffers.output[: len(rows)]
-            torch.index_select(q, 0, rows, out=own_q)
-            form(own_q, cache, scale, up_weight, own_out, self._enter)
-            out.index_copy_(0, rows, own_out)
-        return out
+        with self._turn:
+            self._planners.require_own_plan("Step")
+            plan, config, buffers = self._plan, self.attention.config, self._buffers
+            if plan is None:
+                raise Error("the step has no plan; call plan or plan_decode before the layers")
+            if q.shape[0] != plan.tokens:
+                raise Error(
+                    f"hidden has {q.shape[0]} tokens; the step was planned for {plan.tokens}"
+                )
+            self._enter("attention")
+            latent, rope = kv.split_with_sizes((config.latent_dim, config.rope_dim), 1)
+            self.attention.fused_append(
+                cache,
+                latent,
+                rope,
+                plan.slots,
+                scale,
+                q_rope=q[..., config.nope_dim :],
+                positions=plan.positions,
+                norm_weight=norm_weight,
+                inverse_frequencies=inverse_frequencies,
+                norm_epsilon=norm_epsilon,
+                rotary_scale=rotary_scale,
+                rotary_style=rotary_style,
+            )
+            out = q.new_empty(plan.tokens, config.heads, config.value_dim)
+            for form, rows in plan.parts:
+                if isinstance(rows, slice):
+                    form(q[rows], cache, scale, up_weight, out[rows], self._enter)
+                    continue
+                own_q, own_out = buffers.query[: len(rows)], buffers.output[: len(rows)]
+                torch.index_select(q, 0, rows, out=own_q)
+                form(own_q, cache, scale, up_weight, own_out, self._enter)
+                out.index_copy_(0, rows, own_out)
+            return out

@@ -91,6 +91,33 @@ class Attention:
         shape = (pages, config.page_size, config.cache_row_bytes // dtype.itemsize)
         return torch.zeros(shape, dtype=dtype, device=self._device)
 
+    def locate(
+        self,
+        q_indptr: Tensor,
+        kv_lens: Tensor,
+        block_table: Tensor,
+        positions: Tensor,
+        slots: Tensor,
+        *,
+        tree_mask: Tensor | None = None,
+        requests: Tensor | None = None,
+        rank: int = 0,
+        ranks: int = 1,
+        interleave: int = 1,
+    ) -> tuple[Tensor, Tensor]:
+        """Fill int32 `positions` [T] and int64 `slots` [T] from the arguments of `plan`.
+
+        Int32 `requests` [T] gets each token's request. Padding, and the tokens of a request with a
+        bad range or length, get position 0, slot -1 and request -1. With a `tree_mask`, a position
+        follows from the token's depth. With `ranks`, key i is cached on rank
+        `i // interleave % ranks`, and other ranks' tokens get slot -1.
+        """
+        places = positions, slots, requests
+        self._calls().locate(
+            q_indptr, kv_lens, block_table, tree_mask, *places, rank, ranks, interleave
+        )
+        return positions, slots
+
     def append(
         self,
         cache: Tensor,

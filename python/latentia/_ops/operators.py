@@ -19,6 +19,11 @@ _handles = itertools.count()
 
 # The arguments of _core.Attention's methods. `!` marks those that a call writes.
 _ATTENTION_CALLS = {
+    "locate": (
+        "Tensor q_indptr, Tensor kv_lens, Tensor block_table, Tensor? tree_mask, "
+        "Tensor(a!) positions, Tensor(b!) slots, Tensor(c!)? requests, int rank, int ranks, "
+        "int interleave"
+    ),
     "append": "Tensor(a!) cache, Tensor? scale, Tensor latent, Tensor rope, Tensor slots",
     "fused_append": (
         "Tensor(a!) cache, Tensor? scale, Tensor(b!) latent, Tensor(c!) rope, Tensor slots, "

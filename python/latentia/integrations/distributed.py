@@ -5,7 +5,6 @@ import torch.distributed as dist
 from torch import Tensor
 
 from latentia._core import Error
-from latentia._layers.tokens import find_slots, locate_tokens
 from latentia._ops.attention import Attention
 
 __all__ = ["ContextParallel"]
@@ -38,26 +37,20 @@ class ContextParallel:
         self, q_indptr: Tensor, kv_lens: Tensor, block_table: Tensor, *, tokens: int
     ) -> Tensor:
         """The slots for `Attention.append`: -1 for padding, and for other ranks' tokens."""
-        self._check_batch(q_indptr, kv_lens, block_table)
-        requests, keys = locate_tokens(q_indptr, kv_lens, tokens)
-        mine = (keys >= 0) & (keys // self._interleave % self._ranks == self._rank)
-        local_keys = torch.where(mine, self.local_lengths(keys), -1)
-        slots = torch.empty_like(keys, dtype=torch.int64)
-        return find_slots(block_table, self.attention.config.page_size, requests, local_keys, slots)
+        return self._locate(q_indptr, kv_lens, block_table, tokens)[2]
 
     def plan(self, q_indptr: Tensor, kv_lens: Tensor, block_table: Tensor, *, tokens: int) -> None:
         """Plans a causal step of `tokens` rows, which may be at most the config's `max_batch`."""
-        self._check_batch(q_indptr, kv_lens, block_table)
         if tokens > (limit := self.attention.config.max_batch):
             raise Error(
                 f"tokens is {tokens}; each is planned as a request, and max_batch is {limit}"
             )
         # Successive tokens do not see successive numbers of this rank's keys, as the causal mask
         # would have it. So each token becomes a request of its own, with its own length.
-        requests, keys = locate_tokens(q_indptr, kv_lens, tokens)
+        requests, keys, _ = self._locate(q_indptr, kv_lens, block_table, tokens)
         table = block_table[requests] if len(block_table) else block_table.new_zeros(tokens, 1)
         one_each = torch.arange(tokens + 1, dtype=torch.int32, device=keys.device)
-        self.attention.plan(one_each, self.local_lengths((keys + 1).clamp(min=0)), table)
+        self.attention.plan(one_each, self.local_lengths((keys + 1) * (requests >= 0)), table)
 
     def decode(
         self, q_latent: Tensor, q_rope: Tensor, cache: Tensor, scale: Tensor | None = None
@@ -73,15 +66,23 @@ class ContextParallel:
         dist.all_reduce(total, group=self._group)
         return total.to(out.dtype), total_lse
 
-    def _check_batch(self, q_indptr: Tensor, kv_lens: Tensor, block_table: Tensor) -> None:
-        batch, device = len(kv_lens), self.attention.device
-        for name, tensor, shape in (
-            ("q_indptr", q_indptr, (batch + 1,)),
-            ("kv_lens", kv_lens, (batch,)),
-            ("block_table", block_table, (batch, block_table.shape[-1])),
-        ):
-            if (tensor.dtype, tensor.shape, tensor.device) != (torch.int32, shape, device):
-                raise Error(
-                    f"{name} is {tensor.dtype} {list(tensor.shape)} on {tensor.device}; "
-                    f"it must be torch.int32 {list(shape)} on {device}"
-                )
+    def _locate(
+        self, q_indptr: Tensor, kv_lens: Tensor, block_table: Tensor, tokens: int
+    ) -> tuple[Tensor, Tensor, Tensor]:
+        """Each token's request, its place among all of that request's keys, and its slot here."""
+        if not (isinstance(tokens, int) and tokens >= 0):
+            raise Error(f"tokens is {tokens!r}; it must be an integer, at least 0")
+        requests, keys = torch.empty(2, tokens, dtype=torch.int32, device=self.attention.device)
+        slots = torch.empty_like(keys, dtype=torch.int64)
+        self.attention.locate(
+            q_indptr,
+            kv_lens,
+            block_table,
+            keys,
+            slots,
+            requests=requests,
+            rank=self._rank,
+            ranks=self._ranks,
+            interleave=self._interleave,
+        )
+        return requests, keys, slots

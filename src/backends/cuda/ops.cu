@@ -6,6 +6,7 @@
 #include "backends/cuda/cache/append.cuh"
 #include "backends/cuda/cache/gather.cuh"
 #include "backends/cuda/cache/keep_accepted.cuh"
+#include "backends/cuda/cache/locate.cuh"
 #include "backends/cuda/merge/merge.cuh"
 #include "backends/cuda/ops.hpp"
 #include "backends/cuda/ptx/launch.cuh"
@@ -74,6 +75,7 @@ class CudaOps final : public DeviceOps {
     load_kernel(gather_kernel<__nv_bfloat16>);
     load_kernel(gather_kernel<__half>);
     load_kernel(keep_accepted_kernel);
+    load_kernel(locate_kernel);
     load_kernel(merge_kernel<__nv_bfloat16>);
     load_kernel(merge_kernel<__half>);
     load_kernel(merge_kernel<float>);
@@ -102,6 +104,12 @@ class CudaOps final : public DeviceOps {
 
   void download(void* host, const void* memory, std::size_t bytes) const override {
     copy(host, memory, bytes, cudaMemcpyDeviceToHost);
+  }
+
+  void locate(const LocateArgs& args, FaultWord* fault, Stream stream) const override {
+    // Even with no tokens, one block checks the ranges.
+    const dim3 blocks = blocks_for(std::max(args.step.tokens, 1), kLocateThreads);
+    launch(locate_kernel, {blocks, kLocateThreads}, LocateParams{args, fault}, stream);
   }
 
   void append(const AppendArgs& args, FaultWord* fault, Stream stream) const override {

@@ -5,6 +5,7 @@
 #include <cstddef>
 
 #include "backends/interface/kernel.hpp"
+#include "backends/interface/tokens.hpp"
 
 namespace latentia::detail {
 
@@ -73,6 +74,7 @@ class DeviceOps {
   virtual void upload(void* memory, const void* host, std::size_t bytes) const = 0;
   virtual void download(void* host, const void* memory, std::size_t bytes) const = 0;
 
+  virtual void locate(const LocateArgs& args, FaultWord* fault, Stream stream) const = 0;
   virtual void append(const AppendArgs& args, FaultWord* fault, Stream stream) const = 0;
   virtual void fused_append(const FusedAppendArgs& args, FaultWord* fault, Stream stream) const = 0;
   virtual void gather(const GatherArgs& args, FaultWord* fault, Stream stream) const = 0;

@@ -37,6 +37,18 @@ class HostOps : public DeviceOps {
     std::memcpy(host, memory, bytes);
   }
 
+  void locate(const LocateArgs& args, FaultWord* fault, Stream /*stream*/) const override {
+    FaultWord found = 0;
+    for (int request = 0; request < args.step.requests; ++request) {
+      found = std::max(found, args.range_fault(request));
+    }
+    const bool is_sound = found == 0;
+    for (int token = 0; token < args.step.tokens; ++token) {
+      found = std::max(found, args.locate(token, is_sound));
+    }
+    *fault = std::max(*fault, found);
+  }
+
  private:
   static constexpr std::align_val_t kAlignment{256};
 };
