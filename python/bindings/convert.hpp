@@ -5,6 +5,7 @@
 
 #include <string>
 
+#include "base/message.hpp"
 #include "latentia/config.hpp"
 #include "latentia/tensor.hpp"
 
@@ -31,6 +32,17 @@ void set_config_class(nb::type_object type);
 std::string text_of(nb::handle value);
 std::string repr_of(nb::handle value);
 std::string class_name(nb::handle value);
+
+template <class Value>
+Value field_as(nb::handle record, const char* name) {
+  // Read first, since an exception inside try_cast would end the process.
+  const nb::object field = nb::getattr(record, name);
+  Value value{};
+  if (!nb::try_cast(field, value)) {
+    detail::fail(name, " is ", repr_of(field), "; its type or size is wrong for this field");
+  }
+  return value;
+}
 
 int integer_from(nb::handle value, const char* name);
 Config config_from(nb::handle config);  // A latentia.Config.

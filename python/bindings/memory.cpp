@@ -77,17 +77,17 @@ void bind_memory(nb::module_& module) {
                               std::int64_t budget_bytes, std::int64_t workspace_bytes,
                               std::int64_t activation_bytes) {
     const auto integer = [&](const char* name) {
-      return budget.attr(name).is_none() ? 0 : nb::cast<int>(budget.attr(name));
+      return budget.attr(name).is_none() ? 0 : field_as<int>(budget, name);
     };
     const SizingOptions options{
         .workspace_bytes = workspace_bytes,
         .activation_bytes = activation_bytes,
         .layers = integer("layers"),
-        .draft = nb::cast<bool>(budget.attr("draft")),
+        .draft = field_as<bool>(budget, "draft"),
         .pipeline_parallel = integer("pipeline_parallel"),
         .context_parallel = integer("context_parallel"),
         .average_length = integer("average_length"),
-        .pool_ratios = nb::cast<std::vector<double>>(budget.attr("pool_ratios"))};
+        .pool_ratios = field_as<std::vector<double>>(budget, "pool_ratios")};
     return fields_of(size_cache(model_from(model), config_from(config), budget_bytes, options));
   });
 }

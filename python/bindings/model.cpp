@@ -95,21 +95,21 @@ nb::handle& model_class() {
 
 Model model_from(nb::handle model) {
   if (!model_class().is_valid() || !nb::isinstance(model, model_class())) {
-    detail::fail("model is a ", nb::inst_name(model).c_str(), "; it must be a latentia.Model");
+    detail::fail("model is a ", class_name(model), "; it must be a latentia.Model");
   }
   Model result;
   for (const auto& [name, member] : kIntegerFields) {
-    result.*member = nb::cast<int>(model.attr(name));
+    result.*member = field_as<int>(model, name);
   }
   for (const auto& [name, member] : kLayerLists) {
-    result.*member = nb::cast<std::vector<int>>(model.attr(name));
+    result.*member = field_as<std::vector<int>>(model, name);
   }
-  for (const nb::handle kind : model.attr("layer_kinds")) {
-    const auto* found = std::ranges::find(kLayerKinds, nb::cast<std::string_view>(kind));
-    if (found == kLayerKinds.end()) detail::fail("layer_kinds holds ", nb::repr(kind).c_str());
+  for (const auto& kind : field_as<std::vector<std::string>>(model, "layer_kinds")) {
+    const auto* found = std::ranges::find(kLayerKinds, kind);
+    if (found == kLayerKinds.end()) detail::fail("layer_kinds holds ", "'", kind, "'");
     result.layer_kinds.push_back(static_cast<LayerKind>(found - kLayerKinds.begin()));
   }
-  result.softmax_scale = nb::cast<double>(model.attr("softmax_scale"));
+  result.softmax_scale = field_as<double>(model, "softmax_scale");
   result.dtype = dtype_from(model.attr("dtype"));
   return result;
 }
