@@ -18,9 +18,13 @@
 
 namespace latentia {
 
+class Attention;
+
 namespace detail {
 struct Registry;
-}
+// From now on `decode` and `sparse` give a row without keys an LSE of +inf, as FlashMLA does.
+void use_positive_empty_lse(Attention& attention);
+}  // namespace detail
 
 /// A view together with the memory behind it, which copies share.
 struct Tensor : TensorView {
@@ -65,6 +69,24 @@ struct LocateOptions {
   /// As for `plan`. A token's position then follows from its depth in the tree.
   std::optional<TensorView> tree_mask;
   KeyShare share;  ///< Other ranks' tokens get slot -1, and the table lists this rank's pages.
+};
+
+/// A second list of keys for `sparse`, in the same softmax as the first.
+struct ExtraKeys {
+  /// Of the first cache's format, and with its scale. It has its own page size.
+  TensorView cache;
+  TensorView indices;                 ///< [T, any] int32
+  std::optional<TensorView> lengths;  ///< [T] int32
+};
+
+struct SparseOptions {
+  /// [T] int32: only that many leading indices of a row count.
+  std::optional<TensorView> lengths;
+  /// [H] float32: the output is scaled by sigmoid(lse - sink). The LSE leaves the sink out.
+  std::optional<TensorView> sinks;
+  std::optional<ExtraKeys> extra;
+  /// [T, H] float32 with any strides. It receives each row's largest logit, or -inf without keys.
+  std::optional<TensorView> max_logits;
 };
 
 /// What `fused_append` does to its inputs before it stores them.
@@ -141,8 +163,12 @@ class Attention {
 
   /// The absorbed form, where each token attends to the slots in its row of indices [T, top_k]
   /// (int32). Negative ones are skipped. It needs no plan, and leaves the current one alone.
+  /// With Config::rope_in_value the output is [T, H, latent_dim + rope_dim].
   void sparse(const TensorView& q_latent, const TensorView& q_rope, const CacheView& cache,
               const TensorView& indices, const Output& output, Stream stream = nullptr);
+  void sparse(const TensorView& q_latent, const TensorView& q_rope, const CacheView& cache,
+              const TensorView& indices, const Output& output, const SparseOptions& options,
+              Stream stream = nullptr);
 
   /// The expanded form: q [T, H, nope_dim + rope_dim], k_nope [S, H, nope_dim], k_rope
   /// [S, rope_dim] and v [S, H, value_dim] give [T, H, value_dim]. It needs no plan.
@@ -167,6 +193,8 @@ class Attention {
   [[nodiscard]] std::string explain() const;
 
  private:
+  friend void detail::use_positive_empty_lse(Attention& attention);
+
   class State;
   std::unique_ptr<State> state_;
 };

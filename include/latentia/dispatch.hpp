@@ -11,7 +11,7 @@
 
 namespace latentia {
 
-enum class Operation : std::uint8_t { decode, prefill, sparse };
+enum class Operation : std::uint8_t { decode, prefill, sparse, indexer };
 
 /// How kernels are chosen. Each name is "auto", a back end or a kernel; the most specific wins.
 /// Where all are "auto", LATENTIA_DECODE_BACKEND, LATENTIA_PREFILL_BACKEND and LATENTIA_BACKEND

@@ -6,8 +6,8 @@
 #include <algorithm>
 
 #include "api/arguments.hpp"
+#include "calls.hpp"
 #include "convert.hpp"
-#include "kept_tensors.hpp"
 
 namespace latentia::python {
 namespace {
@@ -15,10 +15,6 @@ namespace {
 using namespace nb::literals;
 
 using Bound = Keeping<Attention>;
-
-std::optional<TensorView> optional_view(nb::handle tensor, const char* name) {
-  return tensor.is_none() ? std::nullopt : std::optional(view_of(tensor, name));
-}
 
 CacheView cache_view(nb::handle cache, nb::handle scale) {
   return {view_of(cache, "cache"), optional_view(scale, "scale")};
@@ -129,13 +125,24 @@ void decode(Bound& self, nb::handle q_latent, nb::handle q_rope, nb::handle cach
 }
 
 void sparse(Bound& self, nb::handle q_latent, nb::handle q_rope, nb::handle cache, nb::handle scale,
-            nb::handle indices, nb::handle out, nb::handle lse) {
+            nb::handle indices, nb::handle out, nb::handle lse, nb::handle lengths,
+            nb::handle sinks, nb::handle extra_cache, nb::handle extra_indices,
+            nb::handle extra_lengths, nb::handle max_logits) {
   const std::array views{view_of(q_latent, "q_latent"), view_of(q_rope, "q_rope"),
                          view_of(indices, "indices")};
   const CacheView pool = cache_view(cache, scale);
   const Output output{view_of(out, "out"), view_of(lse, "lse")};
-  run(self,
-      [&](Stream stream) { self.sparse(views[0], views[1], pool, views[2], output, stream); });
+  SparseOptions options{.lengths = optional_view(lengths, "lengths"),
+                        .sinks = optional_view(sinks, "sinks"),
+                        .max_logits = optional_view(max_logits, "max_logits")};
+  if (!extra_cache.is_none()) {
+    options.extra = {e4m3_view_of(extra_cache, "extra's cache"),
+                     view_of(extra_indices, "extra's indices"),
+                     optional_view(extra_lengths, "extra's lengths")};
+  }
+  run(self, [&](Stream stream) {
+    self.sparse(views[0], views[1], pool, views[2], output, options, stream);
+  });
 }
 
 void prefill(Bound& self, nb::handle q, nb::handle k_nope, nb::handle k_rope, nb::handle v,
@@ -159,12 +166,6 @@ void merge_sides(nb::handle out_a, nb::handle lse_a, nb::handle out_b, nb::handl
   run(a.out.device, [&](Stream stream) { merge(a, b, merged, stream, backend); });
 }
 
-void check(Bound& self) {
-  self.require_workspace();
-  const nb::gil_scoped_release release;
-  self.check();
-}
-
 nb::list self_check(Bound& self) {
   self.require_workspace();
   std::vector<KernelCheck> checks;
@@ -179,18 +180,6 @@ nb::list self_check(Bound& self) {
   return rows;
 }
 
-// Makes None reach the function, whose error then names the argument.
-template <std::size_t... Indices, class Scope, class Function>
-void define(Scope& scope, const char* name, Function function, std::index_sequence<Indices...>) {
-  scope.def(name, function, (static_cast<void>(Indices), nb::arg().none())...);
-}
-
-template <class Result, class... Parameters>
-void define_method(nb::class_<Bound>& type, const char* name,
-                   Result (*method)(Bound&, Parameters...)) {
-  define(type, name, method, std::index_sequence_for<Parameters...>());
-}
-
 }  // namespace
 
 void bind_attention(nb::module_& module) {
@@ -200,8 +189,8 @@ void bind_attention(nb::module_& module) {
   module.def("workspace_bytes", [](nb::handle config, nb::handle device) {
     return workspace_bytes(config_from(config), device_from(device));
   });
-  module.def("require_pages", [](nb::handle pages, nb::handle config) {
-    detail::require_pages(integer_from(pages, "pages"), config_from(config).page_size);
+  module.def("require_pages", [](nb::handle pages, int page_size) {
+    detail::require_pages(integer_from(pages, "pages"), page_size);
   });
   module.def(
       "require_tensor", [](nb::handle tensor, const char* name) { view_of(tensor, name); },
@@ -210,9 +199,10 @@ void bind_attention(nb::module_& module) {
 
   nb::class_<Bound> type(module, "Attention");
   type.def(nb::new_(&build))
-      .def("check", check)
+      .def("check", check<Attention>)
       .def("self_check", self_check)
       .def("explain", &Attention::explain)
+      .def("use_positive_empty_lse", [](Bound& self) { detail::use_positive_empty_lse(self); })
       .def_prop_ro("decode_kernel", &Attention::decode_kernel)
       .def_prop_ro("sparse_kernel", &Attention::sparse_kernel)
       .def_prop_ro("prefill_kernel", &Attention::prefill_kernel);

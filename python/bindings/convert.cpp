@@ -14,7 +14,7 @@ namespace {
 using detail::fail;
 
 // Calls `visit(name, field)` for each field that latentia.Config and Config share.
-void for_each_field(auto& config, const auto& visit) {
+void for_each_field(Config& config, const auto& visit) {
   visit("heads", config.heads);
   visit("softmax_scale", config.softmax_scale);
   visit("latent_dim", config.latent_dim);
@@ -29,6 +29,20 @@ void for_each_field(auto& config, const auto& visit) {
   visit("max_context", config.max_context);
   visit("batch_invariant", config.batch_invariant);
   visit("force_splits", config.force_splits);
+  visit("rope_in_value", config.rope_in_value);
+  visit("power_of_two_scales", config.power_of_two_scales);
+}
+
+void for_each_field(IndexerConfig& config, const auto& visit) {
+  visit("heads", config.heads);
+  visit("top_k", config.top_k);
+  visit("dim", config.dim);
+  visit("dtype", config.dtype);
+  visit("cache_format", config.cache_format);
+  visit("page_size", config.page_size);
+  visit("max_batch", config.max_batch);
+  visit("max_tokens", config.max_tokens);
+  visit("max_context", config.max_context);
 }
 
 template <class Value>
@@ -82,14 +96,40 @@ nb::object field_to_python(Field value) {
 }
 
 // The reference is never dropped, since the interpreter may be gone when statics are destroyed.
+template <class Settings>
 nb::handle& config_class() {
   static nb::handle type;
   return type;
 }
 
+template <class Settings>
+Settings settings_from(nb::handle config, const char* wanted) {
+  const nb::handle type = config_class<Settings>();
+  if (!type.is_valid() || !nb::isinstance(config, type)) {
+    fail("config is a ", class_name(config), "; it must be a latentia.", wanted);
+  }
+  Settings result;
+  for_each_field(result, [&]<class Field>(const char* name, Field& field) {
+    field = field_from<Field>(config.attr(name), name);
+  });
+  return result;
+}
+
+template <class Settings>
+nb::object settings_to_python(Settings config) {
+  nb::dict fields;
+  for_each_field(config,
+                 [&](const char* name, auto field) { fields[name] = field_to_python(field); });
+  return config_class<Settings>()(**fields);
+}
+
 }  // namespace
 
-void set_config_class(nb::type_object type) { config_class() = type.release(); }
+void set_config_class(nb::type_object type) { config_class<Config>() = type.release(); }
+
+void set_indexer_config_class(nb::type_object type) {
+  config_class<IndexerConfig>() = type.release();
+}
 
 std::string text_of(nb::handle value) {
   const nb::str text(value);
@@ -111,15 +151,10 @@ int integer_from(nb::handle value, const char* name) {
   return scalar_from<int>(value, name, "a 32-bit integer");
 }
 
-Config config_from(nb::handle config) {
-  if (!config_class().is_valid() || !nb::isinstance(config, config_class())) {
-    fail("config is a ", class_name(config), "; it must be a latentia.Config");
-  }
-  Config result;
-  for_each_field(result, [&]<class Field>(const char* name, Field& field) {
-    field = field_from<Field>(config.attr(name), name);
-  });
-  return result;
+Config config_from(nb::handle config) { return settings_from<Config>(config, "Config"); }
+
+IndexerConfig indexer_config_from(nb::handle config) {
+  return settings_from<IndexerConfig>(config, "IndexerConfig");
 }
 
 Device device_from(nb::handle device) {
@@ -143,12 +178,9 @@ RotaryStyle rotary_style_from(nb::handle name) {
                      {RotaryStyle::none, RotaryStyle::interleaved, RotaryStyle::half_split});
 }
 
-nb::object to_python(const Config& config) {
-  nb::dict fields;
-  for_each_field(config,
-                 [&](const char* name, auto field) { fields[name] = field_to_python(field); });
-  return config_class()(**fields);
-}
+nb::object to_python(const Config& config) { return settings_to_python(config); }
+
+nb::object to_python(const IndexerConfig& config) { return settings_to_python(config); }
 
 nb::object to_python(DType dtype) {
   return nb::module_::import_("torch").attr(nb::cast(name_of(dtype)));

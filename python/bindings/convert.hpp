@@ -4,9 +4,11 @@
 #include <nanobind/nanobind.h>
 
 #include <string>
+#include <vector>
 
 #include "base/message.hpp"
 #include "latentia/config.hpp"
+#include "latentia/dispatch.hpp"
 #include "latentia/tensor.hpp"
 
 namespace latentia::python {
@@ -15,9 +17,11 @@ namespace nb = nanobind;
 
 // Borrows a torch.Tensor's memory. It neither synchronises nor minds requires_grad.
 TensorView view_of(nb::handle tensor, const char* name);
+// The same for an argument that may be float8_e4m3fn, which the library sees as bytes.
+TensorView e4m3_view_of(nb::handle tensor, const char* name);
 // Another torch.Tensor over the same storage.
 nb::object alias_of(nb::handle tensor);
-// An unfilled torch.Tensor of values, from PyTorch's allocator.
+// An unfilled torch.Tensor of values or of int32, from PyTorch's allocator.
 nb::object new_tensor(Device device, DType dtype, const nb::tuple& shape,
                       const nb::tuple& dense_strides);
 // PyTorch's current stream.
@@ -27,6 +31,7 @@ void adopt_thread_count();
 
 // The package hands over latentia.Config as it is imported, so the extension never imports it.
 void set_config_class(nb::type_object type);
+void set_indexer_config_class(nb::type_object type);
 
 // For messages. Any object has these, even one whose text is long or is not valid Unicode.
 std::string text_of(nb::handle value);
@@ -46,12 +51,15 @@ Value field_as(nb::handle record, const char* name) {
 
 int integer_from(nb::handle value, const char* name);
 Config config_from(nb::handle config);  // A latentia.Config.
+IndexerConfig indexer_config_from(nb::handle config);
 Device device_from(nb::handle device);  // A torch.device, from latentia._ops.device.resolve_device.
 DType dtype_from(nb::handle dtype);     // A torch.dtype.
 CacheFormat cache_format_from(nb::handle name);
 RotaryStyle rotary_style_from(nb::handle name);
 
 nb::object to_python(const Config& config);
+nb::object to_python(const IndexerConfig& config);
+nb::object to_python(const std::vector<KernelReport>& reports);  // As a list of tuples.
 nb::object to_python(DType dtype);
 
 }  // namespace latentia::python

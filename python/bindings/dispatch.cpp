@@ -13,13 +13,19 @@
 namespace latentia::python {
 namespace {
 
-nb::list explain_kernels(nb::handle config, nb::handle device, nb::handle requests,
-                         nb::handle max_q_len, const Dispatch& dispatch) {
+nb::object explain_kernels(nb::handle config, nb::handle device, nb::handle requests,
+                           nb::handle max_q_len, const Dispatch& dispatch) {
   const BatchShape shape{integer_from(requests, "requests"), integer_from(max_q_len, "max_q_len")};
   const auto& operations = detail::kAttentionOperations;
+  return to_python(explain(config_from(config), device_from(device), shape, dispatch,
+                           {operations.begin(), operations.end()}));
+}
+
+}  // namespace
+
+nb::object to_python(const std::vector<KernelReport>& reports) {
   nb::list rows;
-  for (const KernelReport& kernel : explain(config_from(config), device_from(device), shape,
-                                            dispatch, {operations.begin(), operations.end()})) {
+  for (const KernelReport& kernel : reports) {
     std::vector<std::string_view> formats;
     for (const CacheFormat format : kernel.formats) formats.push_back(name_of(format));
     rows.append(nb::make_tuple(kernel.name, kernel.backend, name_of(kernel.operation),
@@ -29,8 +35,6 @@ nb::list explain_kernels(nb::handle config, nb::handle device, nb::handle reques
   }
   return rows;
 }
-
-}  // namespace
 
 void bind_dispatch(nb::module_& module) {
   nb::class_<Dispatch>(module, "Dispatch")

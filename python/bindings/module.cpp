@@ -9,6 +9,7 @@ namespace latentia::python {
 
 void bind_dispatch(nb::module_& module);
 void bind_attention(nb::module_& module);
+void bind_indexer(nb::module_& module);
 void bind_serving(nb::module_& module);
 void bind_memory(nb::module_& module);
 void bind_bench(nb::module_& module);
@@ -43,6 +44,7 @@ NB_MODULE(_core, module) {  // NOLINT(performance-unnecessary-value-param)
   module.def("set_config_class", set_config_class);
   bind_dispatch(module);
   bind_attention(module);
+  bind_indexer(module);
   bind_serving(module);
   bind_memory(module);
   bind_bench(module);

@@ -16,12 +16,12 @@ namespace {
 using detail::fail;
 using DlTensor = nb::dlpack::dltensor;
 
-// The one argument that may be float8, which the library sees as bytes.
+// An argument of this name may always be float8.
 constexpr std::string_view kCacheName = "cache";
 
 constexpr nb::dlpack::dtype kFloat8E4m3fn{10, 8, 1};
 
-constexpr std::array kValueTypes{DType::bfloat16, DType::float16, DType::float32};
+constexpr std::array kValueTypes{DType::bfloat16, DType::float16, DType::float32, DType::int32};
 
 // DLPack's DLPackExchangeAPI, major version 1. nanobind does not declare it.
 struct ExchangeApi {
@@ -44,8 +44,8 @@ struct Torch {
   nb::handle thread_count;
   nb::handle current_gpu;
   nb::handle empty;
-  nb::handle empty_on_current_gpu;   // What compiled graphs call. It takes half of empty's time.
-  std::array<nb::handle, 3> dtypes;  // In the order of kValueTypes.
+  nb::handle empty_on_current_gpu;  // What compiled graphs call. It takes half of empty's time.
+  std::array<nb::handle, kValueTypes.size()> dtypes;  // In the order of kValueTypes.
   int (*borrow)(void*, DlTensor*) = nullptr;  // Older releases have only the slower to_dlpack.
 };
 
@@ -78,7 +78,7 @@ const Torch& torch() {
   return found;
 }
 
-std::optional<DType> dtype_of(nb::dlpack::dtype dtype, bool is_cache) {
+std::optional<DType> dtype_of(nb::dlpack::dtype dtype, bool takes_e4m3) {
   constexpr nb::dlpack::dtype kBfloat16{std::uint8_t(nb::dlpack::dtype_code::Bfloat), 16, 1};
   constexpr nb::dlpack::dtype kFloat16{std::uint8_t(nb::dlpack::dtype_code::Float), 16, 1};
   if (dtype == kBfloat16) return DType::bfloat16;
@@ -86,18 +86,18 @@ std::optional<DType> dtype_of(nb::dlpack::dtype dtype, bool is_cache) {
   if (dtype == nb::dtype<float>()) return DType::float32;
   if (dtype == nb::dtype<std::int32_t>()) return DType::int32;
   if (dtype == nb::dtype<std::int64_t>()) return DType::int64;
-  if (dtype == nb::dtype<std::uint8_t>() || (is_cache && dtype == kFloat8E4m3fn))
+  if (dtype == nb::dtype<std::uint8_t>() || (takes_e4m3 && dtype == kFloat8E4m3fn))
     return DType::uint8;
   return std::nullopt;
 }
 
-TensorView view_of(const DlTensor& source, nb::handle tensor, const char* name) {
-  const bool is_cache = name == kCacheName;
-  const std::optional<DType> dtype = dtype_of(source.dtype, is_cache);
+TensorView view_of(const DlTensor& source, nb::handle tensor, const char* name, bool takes_e4m3) {
+  const std::optional<DType> dtype = dtype_of(source.dtype, takes_e4m3);
   if (!dtype) {
     fail(name, " has dtype ", text_of(nb::getattr(tensor, "dtype")),
-         is_cache ? "; it must be the config's dtype, or uint8 or float8_e4m3fn in the FP8 formats"
-                  : "; values must be bfloat16, float16 or float32, and indices int32");
+         takes_e4m3
+             ? "; it must be the config's dtype, or uint8 or float8_e4m3fn in the FP8 formats"
+             : "; values must be bfloat16, float16 or float32, and indices int32");
   }
   Device device;
   if (source.device.device_type == nb::device::cuda::value) {
@@ -117,7 +117,7 @@ TensorView view_of(const DlTensor& source, nb::handle tensor, const char* name) 
 }
 
 // PyTorch 2.8 refuses to export float8, so such a tensor goes through DLPack as bytes.
-TensorView exported_view(nb::handle tensor, const char* name) {
+TensorView exported_view(nb::handle tensor, const char* name, bool takes_e4m3) {
   const Torch& api = torch();
   const bool is_float8 = nb::getattr(tensor, "dtype").is(api.float8);
   const nb::object exported =
@@ -125,12 +125,10 @@ TensorView exported_view(nb::handle tensor, const char* name) {
   DlTensor source =
       *static_cast<const DlTensor*>(nb::borrow<nb::capsule>(exported).data("dltensor"));
   if (is_float8) source.dtype = kFloat8E4m3fn;
-  return view_of(source, tensor, name);
+  return view_of(source, tensor, name, takes_e4m3);
 }
 
-}  // namespace
-
-TensorView view_of(nb::handle tensor, const char* name) {
+TensorView borrow(nb::handle tensor, const char* name, bool takes_e4m3) {
   const Torch& api = torch();
   // NOLINTNEXTLINE(*-reinterpret-cast)
   if (PyObject_TypeCheck(tensor.ptr(), reinterpret_cast<PyTypeObject*>(api.tensor_class.ptr())) ==
@@ -138,16 +136,24 @@ TensorView view_of(nb::handle tensor, const char* name) {
     fail(name, " is a ", class_name(tensor), "; it must be a torch.Tensor");
   }
   try {
-    if (api.borrow == nullptr) return exported_view(tensor, name);
+    if (api.borrow == nullptr) return exported_view(tensor, name, takes_e4m3);
     DlTensor source;
     if (api.borrow(tensor.ptr(), &source) != 0) throw nb::python_error();
-    return view_of(source, tensor, name);
+    return view_of(source, tensor, name, takes_e4m3);
   } catch (const nb::python_error& error) {
     const std::string cause = text_of(error.value());
     fail(name,
          " must be a plain strided tensor on cpu or cuda: ", cause.substr(0, cause.find('\n')));
   }
 }
+
+}  // namespace
+
+TensorView view_of(nb::handle tensor, const char* name) {
+  return borrow(tensor, name, name == kCacheName);
+}
+
+TensorView e4m3_view_of(nb::handle tensor, const char* name) { return borrow(tensor, name, true); }
 
 nb::object alias_of(nb::handle tensor) { return torch().detach(tensor); }
 

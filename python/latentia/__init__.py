@@ -8,8 +8,9 @@ from latentia._layers.phase_timer import PhaseTimer
 from latentia._layers.step import Step
 from latentia._layers.step_buffers import step_workspace_bytes
 from latentia._ops.attention import Attention, merge, workspace_bytes
-from latentia._ops.config import Config
+from latentia._ops.config import Config, IndexerConfig
 from latentia._ops.dispatch import KernelCheck, KernelReport, explain
+from latentia._ops.indexer import Indexer
 from latentia._runtime.executor import StepInputs
 from latentia._runtime.prefix_keys import prefix_keys
 from latentia._runtime.runtime import Runtime
@@ -26,6 +27,8 @@ __all__ = [
     "CacheSize",
     "Config",
     "Error",
+    "Indexer",
+    "IndexerConfig",
     "KernelCheck",
     "KernelReport",
     "Layer",

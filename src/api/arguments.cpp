@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <bit>
+#include <numeric>
 #include <span>
 
 #include "base/message.hpp"
@@ -70,6 +71,22 @@ void require_aligned_rows(const char* name, const TensorView& view,
   }
 }
 
+// A page with planes is one block of bytes, which only its first axis can place.
+void require_whole_pages(const char* name, const TensorView& view, const Format& format) {
+  if (is_empty(view)) return;
+  if (view.shape[1] > 1 && view.strides[1] != view.shape[2]) {
+    fail(name, " has strides ", strides_of(view), "; in cache_format '", format.name,
+         "' a page is stored as a whole, so the second must be ", view.shape[2]);
+  }
+  if (view.device.type != DeviceType::cuda) return;
+  const std::int64_t alignment = std::gcd(kGpuAlignment, view.shape[1] * view.shape[2]);
+  if (misalignment(view.data, alignment) != 0 || view.strides[0] % alignment != 0) {
+    fail(name, " has strides ", strides_of(view), " and starts ",
+         misalignment(view.data, alignment), " bytes past a multiple of ", alignment,
+         "; on a GPU, its pages must be aligned to ", alignment, " bytes");
+  }
+}
+
 // Each axis must step past everything that the axes with smaller strides can reach.
 void require_no_overlap(const char* name, const TensorView& view) {
   if (is_empty(view)) return;
@@ -130,6 +147,20 @@ TensorView Arguments::plain(const char* name, const TensorView& view, DType dtyp
   return sane;
 }
 
+TensorView Arguments::plain_output(const char* name, const TensorView& view, DType dtype,
+                                   const Shape& shape) const {
+  const TensorView sane = plain(name, view, dtype, shape);
+  require_no_overlap(name, sane);
+  return sane;
+}
+
+TensorView Arguments::indptr(const char* name, const TensorView& view, int max_batch) const {
+  const TensorView sane = plain(name, view, DType::int32, {"[B + 1]", {kAnySize}});
+  if (sane.shape[0] == 0) fail(name, " is empty; it must be [B + 1], so [0] for no requests");
+  require_at_most(name, sane.shape[0] - 1, "requests", "max_batch", max_batch);
+  return sane;
+}
+
 TensorView Arguments::input(const char* name, const TensorView& view, const Shape& shape) const {
   const TensorView sane = plain(name, view, dtype_, shape);
   if (device_.type == DeviceType::cuda) require_aligned_rows(name, sane);
@@ -153,6 +184,13 @@ TensorView Arguments::lse(const char* name, const TensorView& view, const Tensor
   return strided(name, view, DType::float32, {"[T, heads]", {out.shape[0], out.shape[1]}});
 }
 
+TensorView Arguments::lse_output(const char* name, const TensorView& view,
+                                 const TensorView& out) const {
+  const TensorView sane = lse(name, view, out);
+  require_no_overlap(name, sane);
+  return sane;
+}
+
 TensorView Arguments::bytes(const char* name, const TensorView& view, std::int64_t needed) const {
   const TensorView sane = plain(name, view, DType::uint8, {"[bytes]", {kAnySize}});
   if (sane.shape[0] < needed) {
@@ -161,29 +199,35 @@ TensorView Arguments::bytes(const char* name, const TensorView& view, std::int64
   return sane;
 }
 
-Cache Arguments::cache(const TensorView& view, const Format& format, const CacheLayout& layout,
-                       int page_size, bool written) const {
+Cache Arguments::cache(const char* name, const TensorView& view, const Format& format,
+                       const CacheLayout& layout, std::int64_t page_size, bool written) const {
   const DType dtype = layout.tensor_dtype();
   const bool holds_bytes = dtype == DType::uint8;
   if (!holds_bytes && view.dtype == DType::uint8) {
-    fail("cache has one-byte elements, but cache_format is '", format.name, "'; it must be ",
+    fail(name, " has one-byte elements, but cache_format is '", format.name, "'; it must be ",
          name_of(dtype));
   }
   if (holds_bytes && view.dtype != DType::uint8) {
-    fail("cache has dtype ", name_of(view.dtype), ", but cache_format is '", format.name,
+    fail(name, " has dtype ", name_of(view.dtype), ", but cache_format is '", format.name,
          "'; it must be uint8 or float8_e4m3fn");
   }
-  const char* spelling = holds_bytes ? "[pages, page_size, cache_row_bytes]"
-                                     : "[pages, page_size, latent_dim + rope_dim]";
-  const TensorView sane =
-      plain("cache", view, dtype, {spelling, {kAnySize, page_size, layout.tensor_width()}});
-  if (device_.type == DeviceType::cuda) {
+  const char* spelling = holds_bytes               ? "[pages, page_size, cache_row_bytes]"
+                         : layout.rope.values == 0 ? "[pages, page_size, width]"
+                                                   : "[pages, page_size, latent_dim + rope_dim]";
+  TensorView sane =
+      plain(name, view, dtype, {spelling, {kAnySize, page_size, layout.tensor_width()}});
+  if (sane.shape[1] == 0) fail(name, " has pages of no rows; its page size must be 1 or more");
+  if (layout.has_planes()) {
+    require_whole_pages(name, sane, format);
+    sane.strides[1] = sane.shape[2];
+  } else if (device_.type == DeviceType::cuda) {
     // With two block scales in it, a dense row is an odd multiple of 8 bytes.
     const bool odd = layout.blocks != 0 && layout.token_bytes() % kGpuAlignment != 0;
-    require_aligned_rows("cache", sane, odd ? kGpuAlignment / 2 : kGpuAlignment);
+    require_aligned_rows(name, sane, odd ? kGpuAlignment / 2 : kGpuAlignment);
   }
-  if (written) require_no_overlap("cache", sane);
-  require_at_most("cache", sane.shape[0], "pages", "the limit", kMaxInt32 / page_size);
+  if (written) require_no_overlap(name, sane);
+  require_at_most(name, sane.shape[1], "rows in a page", "the limit", kMaxInt32);
+  require_at_most(name, sane.shape[0], "pages", "the limit", kMaxInt32 / sane.shape[1]);
   return {sane, layout};
 }
 
@@ -207,9 +251,7 @@ const float* Arguments::scale(const std::optional<TensorView>& view, const Forma
 
 Output Arguments::result(const Output& given, const Shape& shape) const {
   const TensorView out = output("out", given.out, shape);
-  const TensorView sums = lse("lse", given.lse, out);
-  require_no_overlap("lse", sums);
-  return {out, sums};
+  return {out, lse_output("lse", given.lse, out)};
 }
 
 void require_at_most(const char* name, std::int64_t count, const char* what, const char* limit_name,

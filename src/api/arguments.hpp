@@ -31,16 +31,23 @@ class Arguments {
   TensorView output(const char* name, const TensorView& view, const Shape& shape) const;
   // Dense on the last axis, with no alignment beyond the element's own.
   TensorView plain(const char* name, const TensorView& view, DType dtype, const Shape& shape) const;
+  // The same, to be written to.
+  TensorView plain_output(const char* name, const TensorView& view, DType dtype,
+                          const Shape& shape) const;
+  // The row offsets that set a call's number of requests.
+  TensorView indptr(const char* name, const TensorView& view, int max_batch) const;
   // One int32 or int64 for each token.
   TensorView indices(const char* name, const TensorView& view, std::int64_t tokens) const;
   // float32 [T, H] to go with `out`, with any strides.
   TensorView lse(const char* name, const TensorView& view, const TensorView& out) const;
+  // The same, to be written to.
+  TensorView lse_output(const char* name, const TensorView& view, const TensorView& out) const;
   // At least `needed` dense uint8.
   TensorView bytes(const char* name, const TensorView& view, std::int64_t needed) const;
 
-  // [pages, page_size, row] in this format and layout.
-  [[nodiscard]] Cache cache(const TensorView& view, const Format& format, const CacheLayout& layout,
-                            int page_size, bool written) const;
+  // [pages, page_size, row] in this format and layout. `page_size` may be kAnySize.
+  [[nodiscard]] Cache cache(const char* name, const TensorView& view, const Format& format,
+                            const CacheLayout& layout, std::int64_t page_size, bool written) const;
   // The address of the cache's scale; null if the format has none.
   [[nodiscard]] const float* scale(const std::optional<TensorView>& view,
                                    const Format& format) const;
@@ -55,6 +62,12 @@ class Arguments {
   Device device_;
   DType dtype_;
 };
+
+template <class Settings>
+const Settings& validated(const Settings& config) {
+  validate(config);
+  return config;
+}
 
 // Requires that `name` has no more than `limit` of `what`.
 void require_at_most(const char* name, std::int64_t count, const char* what, const char* limit_name,

@@ -5,6 +5,8 @@
 #include <mutex>
 
 #include "api/arguments.hpp"
+#include "api/faults.hpp"
+#include "api/new_cache.hpp"
 #include "api/overlap.hpp"
 #include "api/self_check.hpp"
 #include "api/workspace.hpp"
@@ -20,36 +22,6 @@ using namespace detail;
 namespace {
 
 constexpr std::int64_t kMaxTopK = 1 << 30;  // Padded to whole tiles, it stays within 32 bits.
-
-std::string describe(const Fault& fault, const Config& config) {
-  switch (fault.kind) {
-    case FaultKind::q_indptr:
-      return message("request ", fault.index, " ends at row ", fault.value, " in q_indptr, which",
-                     " must not be negative, fall, or pass the number of query rows");
-    case FaultKind::kv_indptr:
-      return message("request ", fault.index, " ends at row ", fault.value, " in kv_indptr, which",
-                     " must not be negative, fall, or pass the number of key rows");
-    case FaultKind::kv_len:
-      return message("request ", fault.index, " has a length of ", fault.value, " keys; it must",
-                     " not be negative, or pass its row of block_table or max_context (",
-                     config.max_context, ")");
-    case FaultKind::page:
-      return message("request ", fault.index, " has page ", fault.value,
-                     " in block_table, which is outside the cache");
-    case FaultKind::slot:
-      return message("token ", fault.index, " has slot ", fault.value,
-                     " in slots or indices, which is outside the cache");
-    case FaultKind::stale_plan:
-      return "a captured decode met a plan that was made for another kernel; capture plan and"
-             " decode together, or plan with the same max_q_len and number of requests";
-  }
-  return "the workspace was overwritten; it must belong to one Attention alone";
-}
-
-const Config& validated(const Config& config) {
-  validate(config);
-  return config;
-}
 
 }  // namespace
 
@@ -120,8 +92,8 @@ class Attention::State {
 
   // For a call that moves bytes, and so needs no scale.
   [[nodiscard]] Cache unscaled_cache(const TensorView& view, bool written) const {
-    return arguments.cache(view, format_of(config.cache_format), cache_layout, config.page_size,
-                           written);
+    return arguments.cache("cache", view, format_of(config.cache_format), cache_layout,
+                           config.page_size, written);
   }
 
   [[nodiscard]] Cache cache(const CacheView& pool, bool written) const {
@@ -151,18 +123,10 @@ class Attention::State {
     return args;
   }
 
-  // The row offsets that set a call's number of requests.
-  [[nodiscard]] TensorView indptr(const char* name, const TensorView& view) const {
-    const TensorView checked = arguments.plain(name, view, DType::int32, {"[B + 1]", {kAnySize}});
-    if (checked.shape[0] == 0) fail(name, " is empty; it must be [B + 1], so [0] for no requests");
-    require_at_most(name, checked.shape[0] - 1, "requests", "max_batch", config.max_batch);
-    return checked;
-  }
-
   [[nodiscard]] Batch checked_batch(const TensorView& q_indptr, const TensorView& kv_lens,
                                     const TensorView& block_table,
                                     const std::optional<TensorView>& tree_mask) const {
-    Batch checked{.q_indptr = indptr("q_indptr", q_indptr)};
+    Batch checked{.q_indptr = arguments.indptr("q_indptr", q_indptr, config.max_batch)};
     const std::int64_t requests = checked.q_indptr.shape[0] - 1;
     checked.kv_lens = arguments.plain("kv_lens", kv_lens, DType::int32, {"[B]", {requests}});
     checked.block_table =
@@ -190,11 +154,29 @@ class Attention::State {
     args.q_rope = arguments.input(
         "q_rope", q_rope, {"[T, heads, rope_dim]", {tokens, config.heads, config.rope_dim}});
     args.cache = cache(pool, false);
-    const Output result = arguments.result(
-        output, {"[T, heads, latent_dim]", {tokens, config.heads, config.latent_dim}});
+    const char* spelling =
+        config.rope_in_value ? "[T, heads, latent_dim + rope_dim]" : "[T, heads, latent_dim]";
+    const Output result =
+        arguments.result(output, {spelling, {tokens, config.heads, absorbed_value_dim(config)}});
     args.out = result.out;
     args.lse = result.lse;
+    if (lse_features.contains(Feature::empty_lse)) args.empty_lse = -args.empty_lse;
     return args;
+  }
+
+  [[nodiscard]] KeyList key_list(const Cache& keys, const char* indices_name,
+                                 const TensorView& indices, const char* lengths_name,
+                                 const std::optional<TensorView>& lengths,
+                                 std::int64_t tokens) const {
+    KeyList list{keys, arguments.plain(indices_name, indices, DType::int32,
+                                       {"[T, top_k]", {tokens, kAnySize}})};
+    if (lengths)
+      list.lengths = arguments.plain(lengths_name, *lengths, DType::int32, {"[T]", {tokens}});
+    return list;
+  }
+
+  void refuse_rope_in_value(const char* call) const {
+    if (config.rope_in_value) fail(call, " does not take rope_in_value; only sparse does");
   }
 
   const Registry& registry;
@@ -216,7 +198,12 @@ class Attention::State {
   BatchShape shape;
   Planners planners;
   mutable std::mutex turn;  // Held by each call that touches the workspace or the plan.
+  FeatureSet lse_features;  // What every decode and sparse call asks for.
 };
+
+void detail::use_positive_empty_lse(Attention& attention) {
+  attention.state_->lse_features.insert(Feature::empty_lse);
+}
 
 std::size_t workspace_bytes(const Config& config, Device device) {
   const Registry& registry = builtin_registry();
@@ -241,16 +228,7 @@ Device Attention::device() const { return state_->device; }
 
 Tensor Attention::new_cache(std::int64_t pages) const {
   const State& state = *state_;
-  const Config& config = state.config;
-  require_pages(pages, config.page_size);
-  const CurrentDevice current(state.ops, state.device);
-  const auto bytes = static_cast<std::size_t>(pages * config.page_size * cache_row_bytes(config));
-  std::shared_ptr<void> memory = allocate(state.ops, bytes);
-  state.ops.zero(memory.get(), bytes);
-
-  const TensorView view = dense_view(memory.get(), state.cache_layout.tensor_dtype(), state.device,
-                                     {pages, config.page_size, state.cache_layout.tensor_width()});
-  return {view, std::move(memory)};
+  return zeroed_cache(state.ops, state.device, state.cache_layout, pages, state.config.page_size);
 }
 
 void Attention::locate(const TensorView& q_indptr, const TensorView& kv_lens,
@@ -360,8 +338,9 @@ void Attention::gather(const CacheView& cache, const TensorView& block_table,
                        const TensorView& latent, const TensorView& rope, Stream stream) {
   const State& state = *state_;
   const std::scoped_lock lock(state.turn);
-  GatherArgs args{.cache = state.cache(cache, false),
-                  .kv_indptr = state.indptr("kv_indptr", kv_indptr)};
+  GatherArgs args{
+      .cache = state.cache(cache, false),
+      .kv_indptr = state.arguments.indptr("kv_indptr", kv_indptr, state.config.max_batch)};
   const std::int64_t requests = args.kv_indptr.shape[0] - 1;
   args.block_table = state.arguments.plain("block_table", block_table, DType::int32,
                                            {"[B, W]", {requests, kAnySize}});
@@ -399,6 +378,7 @@ void Attention::keep_accepted(const TensorView& cache, const TensorView& block_t
 void Attention::plan(const TensorView& q_indptr, const TensorView& kv_lens,
                      const TensorView& block_table, const PlanOptions& options, Stream stream) {
   State& state = *state_;
+  state.refuse_rope_in_value("plan");
   const std::scoped_lock lock(state.turn);
   Batch batch = state.checked_batch(q_indptr, kv_lens, block_table, options.tree_mask);
   batch.causal = options.causal;
@@ -428,6 +408,7 @@ void Attention::decode(const TensorView& q_latent, const TensorView& q_rope, con
                        const Output& output, Stream stream) {
   const State& state = *state_;
   const std::scoped_lock lock(state.turn);
+  state.refuse_rope_in_value("decode");
   if (!state.batch) fail("decode has no plan; call plan first");
   state.planners.require_own_plan("Attention");
   const DecodeArgs args = state.decode_args(q_latent, q_rope, cache, output);
@@ -446,26 +427,67 @@ void Attention::decode(const TensorView& q_latent, const TensorView& q_rope, con
                  {"block_table", state.batch->block_table},
                  {"tree_mask", tree_mask}});
   const CurrentDevice current(state.ops, state.device);
-  state.kernel<DecodeKernel>(Operation::decode).decode(*state.batch, args, stream);
+  state.kernel<DecodeKernel>(Operation::decode, state.lse_features)
+      .decode(*state.batch, args, stream);
 }
 
 void Attention::sparse(const TensorView& q_latent, const TensorView& q_rope, const CacheView& cache,
                        const TensorView& indices, const Output& output, Stream stream) {
+  sparse(q_latent, q_rope, cache, indices, output, SparseOptions{}, stream);
+}
+
+void Attention::sparse(const TensorView& q_latent, const TensorView& q_rope, const CacheView& cache,
+                       const TensorView& indices, const Output& output,
+                       const SparseOptions& options, Stream stream) {
   const State& state = *state_;
   const std::scoped_lock lock(state.turn);
+  const Arguments& arguments = state.arguments;
+  FeatureSet features = state.lse_features;
   SparseArgs args{.decode = state.decode_args(q_latent, q_rope, cache, output)};
-  args.indices = state.arguments.plain("indices", indices, DType::int32,
-                                       {"[T, top_k]", {args.decode.q_latent.shape[0], kAnySize}});
-  require_at_most("indices", args.indices.shape[1], "slots for a token", "the limit", kMaxTopK);
+  const std::int64_t tokens = args.decode.q_latent.shape[0];
+  auto& [first, second] = args.lists;
+  first = state.key_list(args.decode.cache, "indices", indices, "lengths", options.lengths, tokens);
+  if (options.lengths) features.insert(Feature::lengths);
+  TensorView extra_cache;
+  if (const std::optional<ExtraKeys>& extra = options.extra) {
+    extra_cache = extra->cache;
+    features.insert(Feature::extra);
+    if (extra->lengths) features.insert(Feature::lengths);
+    Cache keys =
+        arguments.cache("extra's cache", extra->cache, format_of(state.config.cache_format),
+                        state.cache_layout, kAnySize, false);
+    keys.scale = first.cache.scale;
+    second = state.key_list(keys, "extra's indices", extra->indices, "extra's lengths",
+                            extra->lengths, tokens);
+  }
+  require_at_most("indices", std::int64_t{first.top_k()} + second.top_k(), "slots for a token",
+                  "the limit", kMaxTopK);
+  if (options.sinks) {
+    features.insert(Feature::sinks);
+    args.sinks =
+        arguments.plain("sinks", *options.sinks, DType::float32, {"[heads]", {state.config.heads}});
+  }
+  if (options.max_logits) {
+    features.insert(Feature::max_logits);
+    args.max_logits = arguments.lse_output("max_logits", *options.max_logits, args.decode.out);
+  }
 
-  require_apart({{"out", output.out}, {"lse", output.lse}, {"workspace", state.scratch}},
+  require_apart({{"out", output.out},
+                 {"lse", output.lse},
+                 {"max_logits", options.max_logits},
+                 {"workspace", state.scratch}},
                 {{"q_latent", q_latent},
                  {"q_rope", q_rope},
                  {"cache", cache.rows},
                  {"scale", cache.scale},
-                 {"indices", indices}});
+                 {"indices", indices},
+                 {"lengths", options.lengths},
+                 {"sinks", options.sinks},
+                 {"extra's cache", extra_cache},
+                 {"extra's indices", second.indices},
+                 {"extra's lengths", second.lengths}});
   const CurrentDevice current(state.ops, state.device);
-  state.kernel<SparseKernel>(Operation::sparse).sparse(args, stream);
+  state.kernel<SparseKernel>(Operation::sparse, features).sparse(args, stream);
 }
 
 void Attention::prefill(const TensorView& q, const TensorView& k_nope, const TensorView& k_rope,
@@ -476,13 +498,14 @@ void Attention::prefill(const TensorView& q, const TensorView& k_nope, const Ten
   const std::scoped_lock lock(state.turn);
   const Config& config = state.config;
   const Arguments& arguments = state.arguments;
+  state.refuse_rope_in_value("prefill");
   auto& kernel = state.kernel<PrefillKernel>(Operation::prefill);
   PrefillArgs args{
       .q = state.queries("q", q, "[T, heads, nope_dim + rope_dim]",
                          config.nope_dim + config.rope_dim),
       .k_nope = arguments.input(
           "k_nope", k_nope, {"[S, heads, nope_dim]", {kAnySize, config.heads, config.nope_dim}}),
-      .q_indptr = state.indptr("q_indptr", q_indptr),
+      .q_indptr = state.arguments.indptr("q_indptr", q_indptr, state.config.max_batch),
       .causal = causal};
   const std::int64_t keys = args.k_nope.shape[0];
   args.k_rope = arguments.input("k_rope", k_rope, {"[S, rope_dim]", {keys, config.rope_dim}});
@@ -508,12 +531,7 @@ void Attention::prefill(const TensorView& q, const TensorView& k_nope, const Ten
 void Attention::check() {
   const State& state = *state_;
   const std::scoped_lock lock(state.turn);
-  const CurrentDevice current(state.ops, state.device);
-  FaultWord word = 0;
-  state.ops.download(&word, state.fault, sizeof word);
-  if (word == 0) return;
-  state.ops.zero(state.fault, sizeof word);
-  throw Error(describe(Fault::unpack(word), state.config));
+  throw_any_fault(state.ops, state.device, state.fault, state.config.max_context);
 }
 
 std::vector<KernelCheck> Attention::self_check() {

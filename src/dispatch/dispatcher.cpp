@@ -34,6 +34,8 @@ Dispatcher::Dispatcher(const Registry& registry, const Config& config, const Dev
 void Dispatcher::force(const char* source, std::string_view name,
                        std::initializer_list<Operation> scope) {
   if (name.empty() || name == "auto") return;
+  // A setting for all operations may name a kernel of the indexer, and then forces only that.
+  if (scope.size() == kAttentionOperations.size() && has_kernel(registry_.indexers, name)) return;
   std::set<std::string_view> valid;
   for (const Operation operation : scope) valid.merge(slot(operation).pool.names());
   if (!valid.contains(name)) refuse_name(source, name, valid);
@@ -50,13 +52,13 @@ void Dispatcher::force(const char* source, std::string_view name,
 }
 
 const DeviceOps& Dispatcher::ops() const {
-  const auto index = slot(Operation::decode).pool.choose();
+  const auto index = slot(main_operation()).pool.choose();
   return registry_.ops_beside(device_.device.type,
                               index ? registry_.kernels[*index].traits.backend : "");
 }
 
 void Dispatcher::require_runnable() const {
-  if (!choose(Operation::decode)) refuse(Operation::decode);
+  if (!choose(main_operation())) refuse(main_operation());
   for (const Slot& own : slots_) {
     if (own.is_required && !own.pool.choose()) own.pool.refuse();
   }

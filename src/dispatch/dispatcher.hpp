@@ -53,6 +53,10 @@ class Dispatcher {
     bool is_required = false;  // Whether having no kernel is an error from the start.
   };
 
+  // The operation without which the cache cannot be attended to.
+  [[nodiscard]] Operation main_operation() const {
+    return config_.rope_in_value ? Operation::sparse : Operation::decode;
+  }
   void force(const char* source, std::string_view name, std::initializer_list<Operation> scope);
   [[nodiscard]] const Measurement* measurement(Operation operation, const BatchShape& shape) const;
   [[nodiscard]] std::int64_t rows(Operation operation, const BatchShape& shape) const;

@@ -36,9 +36,11 @@ Registry collect_kernels() {
 #endif
 
   add(registry.kernels, cpu_entries());
+  add(registry.indexers, cpu_indexer_entries());
   registry.ops.push_back({"cpu", DeviceType::cpu, &cpu_ops()});
 
   add(registry.kernels, reference_entries());
+  registry.indexers.push_back(reference_indexer_entry());
   registry.ops.push_back({"reference", DeviceType::cpu, &reference_ops()});
   return registry;
 }

@@ -1,10 +1,12 @@
 // The kernels of a build. A registry is a plain value: a test copies one and adds its own.
 #pragma once
 
+#include <algorithm>
 #include <string_view>
 #include <vector>
 
 #include "backends/interface/device_ops.hpp"
+#include "backends/interface/indexer_kernel.hpp"
 #include "backends/interface/kernel.hpp"
 
 namespace latentia::detail {
@@ -19,6 +21,7 @@ struct OpsEntry {
 struct Registry {
   std::vector<KernelEntry> kernels;
   std::vector<OpsEntry> ops;
+  std::vector<IndexerEntry> indexers;
 
   // `backend` is "auto" or the name of a row of `ops`.
   [[nodiscard]] const DeviceOps& ops_for(DeviceType type, std::string_view backend = "auto") const;
@@ -28,5 +31,10 @@ struct Registry {
 };
 
 const Registry& builtin_registry();
+
+template <class Entry>
+bool has_kernel(const std::vector<Entry>& entries, std::string_view name) {
+  return std::ranges::any_of(entries, [name](const Entry& one) { return one.traits.name == name; });
+}
 
 }  // namespace latentia::detail

@@ -20,6 +20,10 @@ std::int64_t cache_row_bytes(const Config& config) {
   return detail::layout_of(config).token_bytes();
 }
 
+std::int64_t cache_row_bytes(const IndexerConfig& config) {
+  return detail::layout_of(config).token_bytes();
+}
+
 std::string_view name_of(CacheFormat format) { return detail::format_of(format).name; }
 
 }  // namespace latentia

@@ -12,14 +12,16 @@ from torch import Tensor
 from torch.compiler import is_dynamo_compiling
 
 from latentia import _core
-from latentia._ops.config import Config
+from latentia._ops.config import Config, IndexerConfig, zeroed_cache
 from latentia._ops.device import DeviceLike, resolve_device
 from latentia._ops.dispatch import KernelCheck, PathLike, dispatch_settings
-from latentia._ops.operators import TracedAttention, new_handle
+from latentia._ops.operators import TracedCalls, new_handle
 
 
-def workspace_bytes(config: Config, device: DeviceLike) -> int:
+def workspace_bytes(config: Config | IndexerConfig, device: DeviceLike) -> int:
     """The workspace that serves every step within the config's limits, on any back end."""
+    if isinstance(config, IndexerConfig):
+        return _core.indexer_workspace_bytes(config, resolve_device(device))
     return _core.workspace_bytes(config, resolve_device(device))
 
 
@@ -46,7 +48,7 @@ class Attention:
         self._config = config
         self._device = resolve_device(device)
         if workspace is None:
-            size = workspace_bytes(config, self._device)
+            size = _core.workspace_bytes(config, self._device)
             workspace = torch.empty(size, dtype=torch.uint8, device=self._device)
         self._workspace = workspace
         self._native = _core.Attention(config, self._device, settings, workspace)
@@ -85,11 +87,7 @@ class Attention:
         In the FP8 formats it is uint8 [pages, page_size, config.cache_row_bytes], and the caller's
         may also be float8_e4m3fn.
         """
-        config = self._config
-        _core.require_pages(pages, config)
-        dtype = config.dtype if config.cache_format == "native" else torch.uint8
-        shape = (pages, config.page_size, config.cache_row_bytes // dtype.itemsize)
-        return torch.zeros(shape, dtype=dtype, device=self._device)
+        return zeroed_cache(self._config, pages, self._device)
 
     def locate(
         self,
@@ -239,14 +237,35 @@ class Attention:
         scale: Tensor | None = None,
         out: Tensor | None = None,
         lse: Tensor | None = None,
+        *,
+        lengths: Tensor | None = None,
+        sinks: Tensor | None = None,
+        extra: tuple[Tensor, Tensor, Tensor | None] | None = None,
+        max_logits: Tensor | None = None,
     ) -> tuple[Tensor, Tensor]:
         """As `decode`, but each token attends to the slots in its row of int32 [T, top_k].
 
-        Negative slots are skipped. It needs no plan, and leaves the current one alone.
+        Negative slots are skipped. It needs no plan, and leaves the current one alone. With
+        `rope_in_value` the output is [T, H, latent_dim + rope_dim].
+
+        With `lengths`, int32 [T], only that many leading indices of a row count. With `sinks`,
+        float32 [H], the output is scaled by sigmoid(lse - sink). `extra` is (cache, indices,
+        lengths or None): a second cache in the same softmax, with its own page size.
+        `max_logits`, float32 [T, H], receives each row's largest logit.
         """
+        if extra is None:
+            second: tuple[Tensor | None, Tensor | None, Tensor | None] = (None, None, None)
+        elif isinstance(extra, (tuple, list)) and len(extra) == 3 and extra[0] is not None:
+            second = extra
+        else:
+            raise _core.Error("extra must be None, or (cache, indices, lengths or None)")
         if out is None or lse is None:
-            out, lse = self._outputs(q_latent, "q_latent", self._config.latent_dim, out, lse)
-        self._calls().sparse(q_latent, q_rope, cache, scale, indices, out, lse)
+            config = self._config
+            width = config.latent_dim + (config.rope_dim if config.rope_in_value else 0)
+            out, lse = self._outputs(q_latent, "q_latent", width, out, lse)
+        self._calls().sparse(
+            q_latent, q_rope, cache, scale, indices, out, lse, lengths, sinks, *second, max_logits
+        )
         return out, lse
 
     def prefill(
@@ -292,8 +311,8 @@ class Attention:
         """Which kernels run for the current plan, and why not the others."""
         return self._native.explain()
 
-    def _calls(self) -> "_core.Attention | TracedAttention":
-        return TracedAttention(self._handle) if is_dynamo_compiling() else self._native
+    def _calls(self) -> "_core.Attention | TracedCalls":
+        return TracedCalls(self._handle) if is_dynamo_compiling() else self._native
 
     def _outputs(
         self, queries: Tensor, name: str, width: int, out: Tensor | None, lse: Tensor | None

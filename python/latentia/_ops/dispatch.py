@@ -5,7 +5,7 @@ from collections.abc import Collection
 from dataclasses import dataclass
 
 from latentia import _core
-from latentia._ops.config import Config
+from latentia._ops.config import Config, IndexerConfig
 from latentia._ops.device import DeviceLike, resolve_device
 
 PathLike = str | os.PathLike[str]
@@ -19,7 +19,7 @@ class KernelReport:
     name: str
     backend: str
     operation: str
-    """'decode', 'prefill' or 'sparse'."""
+    """'decode', 'prefill', 'sparse' or 'indexer'."""
     verdict: str
     """'chosen', 'slower', 'excluded' (another was forced) or 'unsupported'."""
     reason: str
@@ -47,6 +47,11 @@ class KernelCheck:
     """Empty if it passed."""
 
 
+def require_name(argument: str, name: object) -> None:
+    if not isinstance(name, str) or not name.isascii():
+        raise _core.Error(f"{argument} is {name!r}; it must be 'auto' or a name")
+
+
 def dispatch_settings(
     backend: str, decode_backend: str, prefill_backend: str, tuning_table: PathLike | None
 ) -> _core.Dispatch:
@@ -56,14 +61,13 @@ def dispatch_settings(
         "prefill_backend": prefill_backend,
     }
     for argument, name in names.items():
-        if not isinstance(name, str) or not name.isascii():
-            raise _core.Error(f"{argument} is {name!r}; it must be 'auto' or a name")
+        require_name(argument, name)
     table = b"" if tuning_table is None else os.fsencode(tuning_table)
     return _core.Dispatch(backend, decode_backend, prefill_backend, table)
 
 
 def explain(
-    config: Config,
+    config: Config | IndexerConfig,
     device: DeviceLike,
     requests: int = 1,
     max_q_len: int = 1,
@@ -72,15 +76,23 @@ def explain(
     decode_backend: str = "auto",
     prefill_backend: str = "auto",
     tuning_table: PathLike | None = None,
-    operations: Collection[str] = ("decode", "prefill"),
+    operations: Collection[str] | None = None,
 ) -> list[KernelReport]:
     """This build's kernels for `operations`, each with its verdict for a step of this shape.
 
-    Nothing is run.
+    Nothing is run. The default is decode and prefill, or for an `IndexerConfig` the indexer.
     """
+    settings = dispatch_settings(backend, decode_backend, prefill_backend, tuning_table)
+    if isinstance(config, IndexerConfig):
+        if (decode_backend, prefill_backend, tuning_table) != ("auto", "auto", None):
+            raise _core.Error("decode_backend, prefill_backend and tuning_table need a Config")
+        if operations is not None and list(operations) != ["indexer"]:
+            raise _core.Error(f"operations is {operations!r}; an IndexerConfig has only 'indexer'")
+        rows = _core.explain_indexer(config, resolve_device(device), requests, max_q_len, backend)
+        return [KernelReport(*row) for row in rows]
+    operations = ("decode", "prefill") if operations is None else operations
     if not set(operations) <= set(OPERATIONS):
         raise _core.Error(f"operations is {operations!r}; each must be one of {OPERATIONS}")
-    settings = dispatch_settings(backend, decode_backend, prefill_backend, tuning_table)
     rows = _core.explain(config, resolve_device(device), requests, max_q_len, settings)
     reports = [KernelReport(*row) for row in rows]
     return [report for report in reports if report.operation in operations]

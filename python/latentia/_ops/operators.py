@@ -1,6 +1,6 @@
 """The native calls as PyTorch operators, which only `torch.compile` goes through.
 
-An operator takes tensors and numbers alone, so it finds its Attention or Step by a handle.
+An operator takes tensors and numbers alone, so it finds its Attention, Indexer or Step by a handle.
 """
 
 import itertools
@@ -41,12 +41,17 @@ _ATTENTION_CALLS = {
     ),
     "sparse": (
         "Tensor q_latent, Tensor q_rope, Tensor cache, Tensor? scale, Tensor indices, "
-        "Tensor(a!) out, Tensor(b!) lse"
+        "Tensor(a!) out, Tensor(b!) lse, Tensor? lengths, Tensor? sinks, Tensor? extra_cache, "
+        "Tensor? extra_indices, Tensor? extra_lengths, Tensor(c!)? max_logits"
     ),
     "prefill": (
         "Tensor q, Tensor k_nope, Tensor k_rope, Tensor v, Tensor q_indptr, Tensor kv_indptr, "
         "Tensor(a!) out, Tensor(b!) lse, bool causal"
     ),
+}
+_INDEXER_CALLS = {
+    "append": "Tensor(a!) keys, Tensor k, Tensor slots",
+    "select": "Tensor q, Tensor weights, Tensor keys, bool slots, Tensor(a!) out",
 }
 
 
@@ -56,14 +61,16 @@ def new_handle(owner: object) -> int:
     return handle
 
 
-class TracedAttention:
-    """Stands in for a `_core.Attention` while a function is being compiled."""
+class TracedCalls:
+    """Stands in for a `_core.Attention` or `_core.Indexer` while a function is being compiled."""
 
-    def __init__(self, handle: int) -> None:
+    def __init__(self, handle: int, prefix: str = "") -> None:
         self._handle = handle
+        self._prefix = prefix
 
     def __getattr__(self, name: str) -> Callable[..., None]:
-        return lambda *arguments: getattr(torch.ops.latentia, name)(self._handle, *arguments)
+        operator = getattr(torch.ops.latentia, self._prefix + name)
+        return lambda *arguments: operator(self._handle, *arguments)
 
 
 def _define(
@@ -74,7 +81,7 @@ def _define(
     torch.library.register_fake(f"latentia::{name}", fake, lib=_library)
 
 
-def _attention_call(name: str) -> Callable[..., None]:
+def _native_call(name: str) -> Callable[..., None]:
     return lambda handle, *arguments: getattr(_owners[handle]._native, name)(*arguments)
 
 
@@ -83,7 +90,9 @@ def _layer_output(handle: int, q: Tensor, *arguments: Any) -> Tensor:
 
 
 for _name, _arguments in _ATTENTION_CALLS.items():
-    _define(f"{_name}(SymInt handle, {_arguments}) -> ()", _attention_call(_name))
+    _define(f"{_name}(SymInt handle, {_arguments}) -> ()", _native_call(_name))
+for _name, _arguments in _INDEXER_CALLS.items():
+    _define(f"indexer_{_name}(SymInt handle, {_arguments}) -> ()", _native_call(_name))
 _define(
     "merge(Tensor out_a, Tensor lse_a, Tensor out_b, Tensor lse_b, Tensor(a!) out, "
     "Tensor(b!) lse, str backend) -> ()",

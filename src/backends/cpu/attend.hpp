@@ -77,8 +77,8 @@ class TileKernel {
   }
 
   static constexpr InstructionSet kTable{
-      Isa::kBlockKeys,  load_queries,          attend,
-      Simd<Isa>::widen, Simd<Isa>::widen_e4m3, Simd<Isa>::combine};
+      Isa::kBlockKeys,       load_queries,       attend,           Simd<Isa>::widen,
+      Simd<Isa>::widen_e4m3, Simd<Isa>::combine, Cells::kScoreKeys};
 
  private:
   using Vectors = Simd<Isa>;

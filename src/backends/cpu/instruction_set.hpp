@@ -80,6 +80,19 @@ struct Tile {
   [[nodiscard]] constexpr std::ptrdiff_t score_stride() const { return padded_stride(rows); }
 };
 
+// One token's query and a block of keys of an indexer. Heads are padded with zeros to kMaxLanes.
+struct IndexTile {
+  int real_heads = 0;
+  int heads = 0;  // With the padding.
+  int dim = 0;
+  float* queries = nullptr;   // [value][head]
+  float* weights = nullptr;   // [head]
+  float* keys = nullptr;      // [key][key_stride]
+  float* products = nullptr;  // [key][head]
+
+  [[nodiscard]] constexpr std::ptrdiff_t key_stride() const { return padded_stride(dim); }
+};
+
 struct InstructionSet {
   int block_keys;
   void (*load_queries)(Tile& tile, const Row* queries);
@@ -91,6 +104,8 @@ struct InstructionSet {
   // weight are not read. The others are read in whole vectors.
   void (*combine)(const float* from, std::ptrdiff_t stride, const float* weights, int parts,
                   int count, DType dtype, std::byte* to);
+  // The indexer's scores of the tile's first `count` keys. Null in the sets that multiply bfloat16.
+  void (*score_keys)(const IndexTile& tile, int count, float* scores);
 };
 
 extern const InstructionSet kGeneric;

@@ -45,32 +45,39 @@ class PagedKeys final : public KeySource {
   const KernelContext& context_;
 };
 
-// Each token is a request, whose keys are the slots of its list.
+// Each token is a request, whose keys are the slots of its first list and then of its second.
 class ListedKeys final : public KeySource {
  public:
-  ListedKeys(const SparseArgs& args, const KernelContext& context)
-      : cache_(args.decode.cache), indices_(args.indices), context_(context) {}
+  ListedKeys(const SparseArgs& args, FaultWord* fault) : lists_(args.lists), fault_(fault) {}
 
-  [[nodiscard]] int count(int /*token*/) const override {
-    return static_cast<int>(indices_.shape[1]);
+  [[nodiscard]] int count(int token) const override {
+    return length(lists_[0], token) + length(lists_[1], token);
   }
 
   void locate(int token, int /*head*/, KeyBlock& block) const override {
+    const int first_length = length(lists_[0], token);
     block.count = 0;
     for (int position = block.first; position < block.end; ++position) {
-      const int slot = element<std::int32_t>(indices_, token, position);
-      if (slot >= cache_.slots()) {
-        report(context_.fault, FaultKind::slot, token, slot);
+      const bool is_first = position < first_length;
+      const KeyList& list = lists_[is_first ? 0 : 1];
+      const int slot =
+          element<std::int32_t>(list.indices, token, is_first ? position : position - first_length);
+      if (slot >= list.cache.slots()) {
+        report(fault_, FaultKind::slot, token, slot);
       } else if (slot >= 0) {
-        block.rows[block.count++] = cache_key(cache_, cache_.at_slot(slot));
+        block.rows[block.count++] = cache_key(list.cache, list.cache.at_slot(slot));
       }
     }
   }
 
  private:
-  const Cache& cache_;
-  const TensorView& indices_;
-  const KernelContext& context_;
+  static int length(const KeyList& list, int token) {
+    if (list.lengths.data == nullptr) return list.top_k();
+    return std::clamp(element<std::int32_t>(list.lengths, token), 0, list.top_k());
+  }
+
+  const std::array<KeyList, 2>& lists_;
+  FaultWord* fault_;
 };
 
 class DenseKeys final : public KeySource {
@@ -102,7 +109,7 @@ HeadShape head_shape(const Variant& variant, const Config& config, bool absorbed
   return {.dtype = config.dtype,
           .content_dim = absorbed ? config.latent_dim : config.nope_dim,
           .rope_dim = config.rope_dim,
-          .value_dim = absorbed ? config.latent_dim : config.value_dim,
+          .value_dim = absorbed ? absorbed_value_dim(config) : config.value_dim,
           .value_is_content = absorbed,
           .scale = static_cast<float>(config.softmax_scale * std::numbers::log2e),
           .key_layout = absorbed ? layout_of(config)
@@ -123,7 +130,7 @@ class Decode final : public DecodeKernel {
   void decode(const Batch& batch, const DecodeArgs& args, Stream /*stream*/) override {
     const PagedKeys keys(batch, args.cache, context_);
     scheduler_.run({args.q_latent, args.q_rope, batch.q_indptr, args.out, args.lse, batch.causal,
-                    keys, batch.tree_mask, args.cache.whole_scale()});
+                    keys, batch.tree_mask, args.cache.whole_scale(), args.empty_lse});
   }
 
  private:
@@ -139,14 +146,17 @@ class Sparse final : public SparseKernel {
 
   void sparse(const SparseArgs& args, Stream /*stream*/) override {
     const DecodeArgs& step = args.decode;
-    const ListedKeys keys(args, context_);
+    const ListedKeys keys(args, context_.fault);
     scheduler_.run({.q_content = step.q_latent,
                     .q_rope = step.q_rope,
                     .out = step.out,
                     .lse = step.lse,
                     .causal = false,
                     .keys = keys,
-                    .key_scale = step.cache.whole_scale()});
+                    .key_scale = step.cache.whole_scale(),
+                    .empty_lse = step.empty_lse,
+                    .sinks = args.sinks,
+                    .max_logits = args.max_logits});
   }
 
  private:
@@ -173,10 +183,7 @@ class Prefill final : public PrefillKernel {
 };
 
 Refusal limits(const Variant& variant, const Config& config, const DeviceInfo& device) {
-  if (device.device.type != DeviceType::cpu) {
-    return message("device is ", name_of(device.device), "; it must be cpu");
-  }
-  if (!variant.is_available) return message("this processor lacks ", variant.features);
+  if (Refusal reason = variant.refusal(device)) return reason;
   if (variant.bfloat16_only && config.dtype != DType::bfloat16) {
     return message("dtype is ", name_of(config.dtype), "; it must be bfloat16");
   }
@@ -211,8 +218,9 @@ std::vector<KernelEntry> cpu_entries() {
   using namespace cpu;
   std::vector<KernelEntry> entries;
   for (const Variant& variant : variants()) {
-    entries.push_back(entry<Decode>(variant, Operation::decode, {Feature::tree_mask}));
-    entries.push_back(entry<Sparse>(variant, Operation::sparse, {}));
+    entries.push_back(
+        entry<Decode>(variant, Operation::decode, {Feature::tree_mask, Feature::empty_lse}));
+    entries.push_back(entry<Sparse>(variant, Operation::sparse, kSparseFeatures));
     entries.push_back(entry<Prefill>(variant, Operation::prefill, {}));
   }
   return entries;

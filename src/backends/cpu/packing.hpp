@@ -2,6 +2,7 @@
 // on. A cell holds either one float32 or two bfloat16s. The products read only packed cells.
 #pragma once
 
+#include "backends/cpu/index_scores.hpp"
 #include "backends/cpu/simd.hpp"
 
 namespace latentia::detail::cpu {
@@ -13,6 +14,7 @@ struct FloatCells {
   using Floats = typename Isa::Floats;
 
   static constexpr int kValuesPerCell = 1;
+  static constexpr auto kScoreKeys = score_keys<Isa>;
 
   static void pack_row(const HeadShape& shape, const Row& row, float* cells) {
     Vectors::widen(row.content, shape.dtype, shape.content_dim, cells);
@@ -71,6 +73,7 @@ struct PairCells {
   using Words = typename Isa::Words;
 
   static constexpr int kValuesPerCell = 2;
+  static constexpr std::nullptr_t kScoreKeys = nullptr;
 
   static void pack_row(const HeadShape& shape, const Row& row, float* cells) {
     Vectors::store(cells + round_up(shape.key_dim(), 2 * Vectors::kLanes) / 2 - Vectors::kLanes,

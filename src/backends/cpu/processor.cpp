@@ -9,8 +9,8 @@
 namespace latentia::detail::cpu {
 namespace {
 
-constexpr Variant kBaseline{
-    "cpu_decode_generic", "cpu_prefill_generic", "", true, false, &kGeneric};
+constexpr Variant kBaseline{"cpu_decode_generic", "cpu_prefill_generic", "", true, false, &kGeneric,
+                            "cpu_indexer_generic"};
 
 #ifdef __x86_64__
 // Linux lets a process use the tile registers only once it has asked.
@@ -33,7 +33,8 @@ std::array<Variant, kVariantCount> detect() {
                       __builtin_cpu_supports("avx512dq") && __builtin_cpu_supports("avx512vl");
   const bool bfloat16 = avx512 && __builtin_cpu_supports("avx512bf16");
   const Variant floats{
-      "cpu_decode_avx512", "cpu_prefill_avx512", "AVX-512", avx512, false, &kAvx512};
+      "cpu_decode_avx512", "cpu_prefill_avx512", "AVX-512", avx512, false, &kAvx512,
+      "cpu_indexer_avx512"};
   const Variant pairs{"cpu_decode_avx512_bf16",
                       "cpu_prefill_avx512_bf16",
                       "AVX-512 BF16",
@@ -45,7 +46,8 @@ std::array<Variant, kVariantCount> detect() {
   return {{{"cpu_decode_amx", "cpu_prefill_amx", "AMX-BF16", avx512 && has_amx(), true, &kAmx},
            pairs_first ? pairs : floats,
            pairs_first ? floats : pairs,
-           {"cpu_decode_avx2", "cpu_prefill_avx2", "AVX2 with FMA", avx2, false, &kAvx2},
+           {"cpu_decode_avx2", "cpu_prefill_avx2", "AVX2 with FMA", avx2, false, &kAvx2,
+            "cpu_indexer_avx2"},
            kBaseline}};
 }
 #else

@@ -5,6 +5,7 @@
 #include <string_view>
 
 #include "backends/cpu/instruction_set.hpp"
+#include "backends/interface/entry.hpp"
 
 namespace latentia::detail::cpu {
 
@@ -15,6 +16,13 @@ struct Variant {
   bool is_available;
   bool bfloat16_only;
   const InstructionSet* instructions;
+  std::string_view indexer_name{};  // Empty for the sets that multiply bfloat16.
+
+  [[nodiscard]] Refusal refusal(const DeviceInfo& device) const {
+    if (Refusal reason = unless_cpu(device)) return reason;
+    if (!is_available) return "this processor lacks " + std::string(features);
+    return std::nullopt;
+  }
 };
 
 #ifdef __x86_64__

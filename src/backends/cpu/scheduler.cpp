@@ -51,7 +51,7 @@ void write_empty_rows(const Step& step, std::int64_t first_token, std::int64_t e
   for (std::int64_t token = first_token; token < end_token; ++token) {
     for (std::int64_t head = 0; head < step.out.shape[1]; ++head) {
       std::memset(address(step.out, token, head), 0, row_bytes(step.out));
-      element<float>(step.lse, token, head) = kMinusInfinity;
+      element<float>(step.lse, token, head) = step.empty_lse;
     }
   }
 }
@@ -254,14 +254,24 @@ void Scheduler::finish_row(const Step& step, const Task& task, float* partials, 
     weights[part] = std::exp2((first.maximum[part * stride + row] - base) * shape_.scale);
     sum += weights[part] * first.sum[part * stride + row];
   }
+  const float largest_logit = maximum * shape_.scale * std::numbers::ln2_v<float>;
   if (sum != 0) {
-    for (int part = 0; part < task.parts; ++part) weights[part] /= sum;
+    // A sink takes its share of the softmax, and has no value.
+    float total = sum;
+    if (step.sinks.data != nullptr) {
+      total +=
+          std::exp(element<float>(step.sinks, (task.first_row + row) % heads_) - largest_logit);
+    }
+    for (int part = 0; part < task.parts; ++part) weights[part] /= total;
   }
 
   instructions_.combine(first.out + row * shape_.value_stride(), stride, weights.data(), task.parts,
                         shape_.value_dim, shape_.dtype, row_of(step.out, task, row));
   *reinterpret_cast<float*>(row_of(step.lse, task, row)) =
-      base * shape_.scale * std::numbers::ln2_v<float> + std::log(sum);
+      sum == 0 ? step.empty_lse : largest_logit + std::log(sum);
+  if (step.max_logits.data != nullptr) {
+    *reinterpret_cast<float*>(row_of(step.max_logits, task, row)) = largest_logit;
+  }
 }
 
 }  // namespace latentia::detail::cpu

@@ -6,6 +6,7 @@
 
 #include <cstddef>
 #include <cstdint>
+#include <limits>
 #include <span>
 
 #include "backends/cpu/instruction_set.hpp"
@@ -33,6 +34,9 @@ struct Step {
   const KeySource& keys;
   TensorView tree_mask{};
   float key_scale = 1;
+  float empty_lse = -std::numeric_limits<float>::infinity();
+  TensorView sinks{};       // [H], or without data
+  TensorView max_logits{};  // [T, H], or without data
 };
 
 class Scheduler {

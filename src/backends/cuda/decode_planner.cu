@@ -142,7 +142,7 @@ DecodeParams DecodePlanner::plan_sparse(const SparseArgs& args, Stream stream) c
   DecodeParams params = decode_params(context_, shape_, layout, args.decode);
   params.keys.entry_keys = Divisor(1);
   params.keys.is_sparse = true;
-  const SparsePlan plan(params.plan, shape_, context_.config, args.indices);
+  const SparsePlan plan(params.plan, shape_, context_.config, args.lists[0].indices);
   launch(plan_sparse_pieces,
          {.blocks = static_cast<unsigned>(ceil_div(plan.threads(), SparsePlan::kThreads)),
           .threads = SparsePlan::kThreads,

@@ -26,14 +26,31 @@ struct DeviceInfo {
 };
 
 // An option that a kernel may lack. Each is named after its config field or argument.
-enum class Feature : std::uint8_t { batch_invariant, tree_mask };
+enum class Feature : std::uint8_t {
+  batch_invariant,
+  tree_mask,
+  rope_in_value,
+  lengths,
+  sinks,
+  extra,
+  max_logits,
+  empty_lse,  // DecodeArgs::empty_lse may be +inf.
+};
 
 using FeatureSet = EnumSet<Feature>;
+
+// All that `sparse` can be asked for.
+constexpr FeatureSet kSparseFeatures{Feature::rope_in_value, Feature::lengths,
+                                     Feature::sinks,         Feature::extra,
+                                     Feature::max_logits,    Feature::empty_lse};
 
 std::string_view name_of(Feature feature);
 
 // The features that a config asks of an operation's kernel. The others are asked for by a call.
 FeatureSet features_of(const Config& config, Operation operation);
+inline FeatureSet features_of(const IndexerConfig& /*config*/, Operation /*operation*/) {
+  return {};
+}
 
 // Against float64 on the stored values: the norm of a request's error over that of its output.
 constexpr double kExactErrorBound = 0.005;
@@ -67,6 +84,8 @@ struct ContextOf {
 
 // Why a kernel cannot run, naming the field and the valid values; nothing if it can.
 using Refusal = std::optional<std::string>;
+
+Refusal unless_cpu(const DeviceInfo& device);
 
 // The first of the format and the features that `traits` does not declare.
 Refusal undeclared(const KernelTraits& traits, CacheFormat format, FeatureSet features);

@@ -2,6 +2,9 @@
 // strides and limits are right, though any size may be zero. What the tensors hold is not checked.
 #pragma once
 
+#include <array>
+#include <limits>
+
 #include "backends/interface/cache.hpp"
 #include "backends/interface/entry.hpp"
 #include "latentia/tensor.hpp"
@@ -24,9 +27,16 @@ struct DecodeArgs {
   TensorView q_latent;  // [T, H, latent]
   TensorView q_rope;    // [T, H, rope]
   Cache cache;
-  TensorView out;  // [T, H, latent]
+  TensorView out;  // [T, H, absorbed_value_dim(config)]
   TensorView lse;  // [T, H] float32
+  // The LSE of a row without keys, and of one that no request owns.
+  float empty_lse = -std::numeric_limits<float>::infinity();
 };
+
+// The leading values of a cached row that are also its value.
+constexpr int absorbed_value_dim(const Config& config) {
+  return config.latent_dim + (config.rope_in_value ? config.rope_dim : 0);
+}
 
 class DecodeKernel : public Kernel {
  public:
@@ -35,11 +45,30 @@ class DecodeKernel : public Kernel {
   virtual void decode(const Batch& batch, const DecodeArgs& args, Stream stream) = 0;
 };
 
-// Each token attends to the slots in its row of `indices`. Negative ones are skipped, and so are
-// those outside the cache, which are faults.
-struct SparseArgs {
-  DecodeArgs decode;
+// A token attends to the slots in its row of `indices`. Negative ones are skipped, and so are those
+// outside the cache, which are faults.
+struct KeyList {
+  Cache cache;
   TensorView indices;  // [T, top_k] int32
+  // [T] int32, dense, or without data. Only that many leading indices count, and the others may
+  // hold anything. A length below 0 counts as 0, and one above top_k as top_k; neither is a fault.
+  TensorView lengths;
+
+  [[nodiscard]] constexpr int top_k() const { return static_cast<int>(indices.shape[1]); }
+};
+
+struct SparseArgs {
+  DecodeArgs decode;  // Its cache is that of the first list.
+  // One softmax spans both. The caches share their layout and scale, but not their page size or
+  // strides. Without Feature::extra the second has a top_k of zero. The two top_k sum to 2^30 at
+  // most.
+  std::array<KeyList, 2> lists;
+  // [H] float32, dense, or without data. A row's output is scaled by sigmoid(lse - sink), so -inf
+  // changes nothing and +inf gives zeros. The LSE leaves it out.
+  TensorView sinks;
+  // [T, H] float32 with any strides, or without data. It receives the largest of softmax_scale *
+  // query . key, and -inf for a row without keys.
+  TensorView max_logits;
 };
 
 class SparseKernel : public Kernel {

@@ -1,1 +1,1 @@
-latentia_sources(reference attention.cpp cache_rows.cpp elements.cpp ops.cpp)
+latentia_sources(reference attention.cpp cache_rows.cpp elements.cpp indexer.cpp ops.cpp)

@@ -44,7 +44,7 @@ class RowAttention {
     accumulate();
   }
 
-  // The absorbed form: a cache row is the key, and its latent part is the value.
+  // The absorbed form: a cache row is the key, and its leading part is the value.
   void add(const Cache& cache, StoredToken stored) {
     const CacheLayout& layout = cache.layout;
     if (layout.scaling == Scaling::none) {
@@ -57,12 +57,17 @@ class RowAttention {
     accumulate();
   }
 
-  void write(const TensorView& out, const TensorView& lse, std::int64_t token, int head) const {
+  [[nodiscard]] double largest_logit() const { return largest_; }
+
+  // A sink takes its share of the softmax, and has no value.
+  void write(const TensorView& out, const TensorView& lse, std::int64_t token, int head,
+             double empty_lse = kNoKeys, double sink = kNoKeys) const {
     const TensorView row = at(out, token, head);
+    const double total = total_weight_ + std::exp(sink - largest_);
     for (std::int64_t index = 0; index < row.shape[0]; ++index) {
-      set(row, index, total_weight_ == 0 ? 0 : weighted_sum_[index] / total_weight_);
+      set(row, index, total_weight_ == 0 ? 0 : weighted_sum_[index] / total);
     }
-    set(at(lse, token), head, largest_ + std::log(total_weight_));
+    set(at(lse, token), head, total_weight_ == 0 ? empty_lse : largest_ + std::log(total_weight_));
   }
 
  private:
@@ -92,10 +97,10 @@ class RowAttention {
 };
 
 // Rows that no request owns stay like this.
-void write_empty_rows(const TensorView& out, const TensorView& lse) {
+void write_empty_rows(const TensorView& out, const TensorView& lse, double empty_lse = kNoKeys) {
   for (std::int64_t token = 0; token < out.shape[0]; ++token) {
     for (std::int64_t head = 0; head < out.shape[1]; ++head) fill(at(out, token, head), 0);
-    fill(at(lse, token), kNoKeys);
+    fill(at(lse, token), empty_lse);
   }
 }
 
@@ -118,7 +123,7 @@ void attend(const KernelContext& context, const DecodeArgs& args, std::int64_t t
       if (slot < 0) continue;
       row.add(args.cache, args.cache.at_slot(static_cast<int>(slot)));
     }
-    row.write(args.out, args.lse, token, head);
+    row.write(args.out, args.lse, token, head, args.empty_lse);
   }
 }
 
@@ -130,7 +135,7 @@ class Decode final : public DecodeKernel {
 
   void decode(const Batch& batch, const DecodeArgs& args, Stream /*stream*/) override {
     const int page_size = context_.config.page_size;
-    write_empty_rows(args.out, args.lse);
+    write_empty_rows(args.out, args.lse, args.empty_lse);
     const std::int64_t tokens = args.out.shape[0];
     RequestRows queries;
     for (std::int64_t request = 0; request < batch.kv_lens.shape[0]; ++request) {
@@ -138,7 +143,9 @@ class Decode final : public DecodeKernel {
                     .owned(tokens, queries.end);
       const std::int64_t keys = get_integer(batch.kv_lens, request);
       const TensorView pages = at(batch.block_table, request);
-      if (!keys_exist(request, keys, pages, args.cache.pages)) continue;
+      if (!keys_exist(args.cache, pages, request, keys, context_.config.max_context,
+                      context_.fault))
+        continue;
       for (std::int64_t query = 0; query < queries.size(); ++query) {
         const std::int64_t token = queries.begin + query;
         const std::int64_t first_new = keys - queries.size();
@@ -157,23 +164,6 @@ class Decode final : public DecodeKernel {
   }
 
  private:
-  [[nodiscard]] bool keys_exist(std::int64_t request, std::int64_t keys, const TensorView& pages,
-                                std::int64_t cache_pages) const {
-    const Config& config = context_.config;
-    if (keys < 0 || keys > config.max_context || keys > pages.shape[0] * config.page_size) {
-      report(context_.fault, FaultKind::kv_len, request, keys);
-      return false;
-    }
-    for (std::int64_t entry = 0; entry * config.page_size < keys; ++entry) {
-      const std::int64_t page = get_integer(pages, entry);
-      if (page < 0 || page >= cache_pages) {
-        report(context_.fault, FaultKind::page, request, page);
-        return false;
-      }
-    }
-    return true;
-  }
-
   KernelContext context_;
 };
 
@@ -182,19 +172,34 @@ class Sparse final : public SparseKernel {
   explicit Sparse(KernelContext context) : context_(std::move(context)) {}
 
   void sparse(const SparseArgs& args, Stream /*stream*/) override {
-    const std::int64_t slots = args.decode.cache.slots();
-    for (std::int64_t token = 0; token < args.indices.shape[0]; ++token) {
-      const auto slot_of = [&](std::int64_t key) -> std::int64_t {
-        const std::int64_t slot = get_integer(at(args.indices, token), key);
-        if (slot < slots) return slot;
-        report(context_.fault, FaultKind::slot, token, slot);
-        return -1;
-      };
-      attend(context_, args.decode, token, args.indices.shape[1], slot_of);
+    const DecodeArgs& step = args.decode;
+    for (std::int64_t token = 0; token < step.out.shape[0]; ++token) {
+      for (int head = 0; head < context_.config.heads; ++head) {
+        RowAttention row(context_, {at(step.q_latent, token, head), at(step.q_rope, token, head)},
+                         absorbed_value_dim(context_.config));
+        for (const KeyList& list : args.lists) add_keys(list, token, row);
+        const double sink = args.sinks.data == nullptr ? kNoKeys : get(args.sinks, head);
+        row.write(step.out, step.lse, token, head, step.empty_lse, sink);
+        if (args.max_logits.data != nullptr)
+          set(at(args.max_logits, token), head, row.largest_logit());
+      }
     }
   }
 
  private:
+  void add_keys(const KeyList& list, std::int64_t token, RowAttention& row) const {
+    std::int64_t length = list.top_k();
+    if (list.lengths.data != nullptr) length = std::min(length, get_integer(list.lengths, token));
+    for (std::int64_t key = 0; key < length; ++key) {
+      const std::int64_t slot = get_integer(at(list.indices, token), key);
+      if (slot >= list.cache.slots()) {
+        report(context_.fault, FaultKind::slot, token, slot);
+      } else if (slot >= 0) {
+        row.add(list.cache, list.cache.at_slot(static_cast<int>(slot)));
+      }
+    }
+  }
+
   KernelContext context_;
 };
 
@@ -239,23 +244,18 @@ class Prefill final : public PrefillKernel {
   KernelContext context_;
 };
 
-Refusal limits(const Config& /*config*/, const DeviceInfo& device) {
-  if (device.device.type == DeviceType::cpu) return std::nullopt;
-  return "device is " + name_of(device.device) + "; it must be cpu";
-}
-
 template <class Implementation>
 KernelEntry entry(std::string_view name, Operation operation, FeatureSet features) {
-  return {.traits = {.name = name,
-                     .backend = "reference",
-                     .operation = operation,
-                     .formats = kEveryFormat,
-                     .features = features | FeatureSet{Feature::batch_invariant}},
-          .limits = limits,
-          .scratch_bytes = RowAttention::scratch_bytes,
-          .create = [](const KernelContext& context) {
-            return std::make_unique<Implementation>(context);
-          }};
+  return {
+      .traits = {.name = name,
+                 .backend = "reference",
+                 .operation = operation,
+                 .formats = kEveryFormat,
+                 .features = features | FeatureSet{Feature::batch_invariant}},
+      .limits = [](const Config&, const DeviceInfo& device) { return unless_cpu(device); },
+      .scratch_bytes = RowAttention::scratch_bytes,
+      .create =
+          [](const KernelContext& context) { return std::make_unique<Implementation>(context); }};
 }
 
 }  // namespace
@@ -263,8 +263,9 @@ KernelEntry entry(std::string_view name, Operation operation, FeatureSet feature
 
 std::vector<KernelEntry> reference_entries() {
   using namespace reference;
-  return {entry<Decode>("reference_decode", Operation::decode, {Feature::tree_mask}),
-          entry<Sparse>("reference_decode", Operation::sparse, {}),
+  return {entry<Decode>("reference_decode", Operation::decode,
+                        {Feature::tree_mask, Feature::empty_lse}),
+          entry<Sparse>("reference_decode", Operation::sparse, kSparseFeatures),
           entry<Prefill>("reference_prefill", Operation::prefill, {})};
 }
 

@@ -24,11 +24,6 @@ constexpr std::array<double, kNan> kMagnitudes = [] {
 }();
 static_assert(kMagnitudes.back() == kLargestE4m3);
 
-double from_e4m3(std::uint8_t code) {
-  if ((code & kNan) == kNan) return std::numeric_limits<double>::quiet_NaN();
-  return (code & kSign) != 0 ? -kMagnitudes[code & kNan] : kMagnitudes[code];
-}
-
 // The nearest code, ties to even. What is too large saturates.
 std::uint8_t to_e4m3(float value) {
   if (std::isnan(value)) return kNan;
@@ -82,6 +77,11 @@ void store_segment(const Cache& cache, const Segment& segment, StoredToken token
 
 }  // namespace
 
+double from_e4m3(std::uint8_t code) {
+  if ((code & kNan) == kNan) return std::numeric_limits<double>::quiet_NaN();
+  return (code & kSign) != 0 ? -kMagnitudes[code & kNan] : kMagnitudes[code];
+}
+
 void store_token(const Cache& cache, StoredToken token, const TensorView& latent,
                  const TensorView& rope) {
   const CacheLayout& layout = cache.layout;
@@ -104,6 +104,23 @@ double stored_value(const Cache& cache, StoredToken token, std::int64_t index) {
   std::uint32_t bits = 0;
   std::memcpy(&bits, stored, element_bytes(segment.type));
   return get(as_value(bits, segment.type), 0);
+}
+
+bool keys_exist(const Cache& cache, const TensorView& pages, std::int64_t request,
+                std::int64_t length, int max_context, FaultWord* fault, int ratio) {
+  const std::int64_t keys = length / ratio;
+  if (length < 0 || length > max_context || keys > pages.shape[0] * cache.page_size) {
+    report(fault, FaultKind::kv_len, request, length);
+    return false;
+  }
+  for (std::int64_t entry = 0; entry * cache.page_size < keys; ++entry) {
+    const std::int64_t page = get_integer(pages, entry);
+    if (page < 0 || page >= cache.pages) {
+      report(fault, FaultKind::page, request, page);
+      return false;
+    }
+  }
+  return true;
 }
 
 }  // namespace latentia::detail::reference

@@ -76,7 +76,8 @@ class Case:
 class AbsorbedCase(Case):
     def __init__(self, attention, q_lens, causal, padding, seed, logit_deviation):
         config = attention.config
-        super().__init__(attention, q_lens, causal, padding, seed, config.latent_dim)
+        width = config.latent_dim + config.rope_dim * config.rope_in_value
+        super().__init__(attention, q_lens, causal, padding, seed, width)
         q = self.queries(config.latent_dim + config.rope_dim, logit_deviation)
         self.q_latent = q[..., : config.latent_dim].contiguous()
         self.q_rope = q[..., config.latent_dim :].contiguous()
@@ -86,13 +87,18 @@ class AbsorbedCase(Case):
         """`is_unused` is [pages, page_size]."""
         config = self.config
         rows = self.normal(*is_unused.shape, config.latent_dim + config.rope_dim)
-        if config.cache_format == "fp8_block":  # So that no block can pass for another.
-            for block in rows.split(formats.BLOCK, -1):
+        block_size = {"fp8_block": formats.BLOCK, "fp8_v4": formats.V4_BLOCK}.get(
+            config.cache_format
+        )
+        if block_size:  # So that no block can pass for another.
+            for block in rows.split(block_size, -1):
                 block *= self.normal(*is_unused.shape, 1).abs_().clamp_(0.3, 1.5)
         if config.cache_format != "native" and math.isnan(unused):
             unused = formats.NAN_BYTE
         cache = formats.encode(config, rows, self.scale)
-        return cache.masked_fill_(is_unused[..., None].to(self.device), unused)
+        return formats.to_pages(
+            config, cache.masked_fill_(is_unused[..., None].to(self.device), unused)
+        )
 
 
 class DecodeCase(AbsorbedCase):
@@ -157,24 +163,60 @@ class SparseCase(AbsorbedCase):
         self, attention, tokens, top_k, *, gaps=0.0, seed=0, logit_deviation=1.5, unused=NAN
     ):
         super().__init__(attention, [1] * tokens, False, 0, seed, logit_deviation)
-        page_size, generator = self.config.page_size, seeded("cpu", seed)
+        self.draws = seeded("cpu", seed)
+        self.cache, self.indices = self.random_list(top_k, self.config.page_size, gaps, unused)
+        self.options = {}
+        self.max_logits = None
+
+    def random_list(self, top_k, page_size, gaps=0.0, unused=NAN):
         slots = (2 * top_k // page_size + 3) * page_size
         # The first and last slots belong to nobody: a kernel that clamps an index reads poison.
-        indices = torch.randint(1, slots - 1, (tokens, top_k), generator=generator)
-        indices[torch.rand(tokens, top_k, generator=generator) < gaps] = -1
+        indices = torch.randint(1, slots - 1, (self.tokens, top_k), generator=self.draws)
+        indices[torch.rand(self.tokens, top_k, generator=self.draws) < gaps] = -1
         is_unused = torch.ones(slots, dtype=torch.bool)
         is_unused[indices[indices >= 0]] = False
-        self.indices = int32(indices, self.device)
-        self.cache = self.random_cache(is_unused.view(-1, page_size), unused)
+        return self.random_cache(is_unused.view(-1, page_size), unused), int32(indices, self.device)
+
+    def cut_list(self, indices, lengths=None):
+        """The lengths, random unless given. Past them are slots of poison or of no cache."""
+        top_k = indices.shape[1]
+        if lengths is None:
+            lengths = torch.randint(0, top_k + 1, (self.tokens,), generator=self.draws)
+        lengths, columns = int32(lengths, self.device), torch.arange(top_k, device=self.device)
+        indices.copy_(torch.where(columns >= lengths[:, None], columns % 2 * (2**31 - 1), indices))
+        return lengths
+
+    def add_lengths(self, lengths=None):
+        self.options["lengths"] = self.cut_list(self.indices, lengths)
+
+    def add_extra(self, top_k, page_size, *, gaps=0.0, cut=False, lengths=None):
+        cache, indices = self.random_list(top_k, page_size, gaps)
+        lengths = self.cut_list(indices, lengths) if cut or lengths else None
+        self.options["extra"] = cache, indices, lengths
+
+    def add_sinks(self):
+        """Near the LSEs, so that they matter."""
+        sinks = 2 * torch.randn(self.config.heads, generator=self.draws) + 4
+        self.options["sinks"] = sinks.to(self.device)
+
+    def add_max_logits(self):
+        self.max_logits = torch.full_like(self.lse, NAN)
 
     def arguments(self):
         return self.q_latent, self.q_rope, self.cache, self.indices, self.scale
 
     def launch(self):
-        self.attention.sparse(*self.arguments(), out=self.out, lse=self.lse)
+        outputs = {"out": self.out, "lse": self.lse, "max_logits": self.max_logits}
+        self.attention.sparse(*self.arguments(), **outputs, **self.options)
 
     def exact(self):
-        return oracle.sparse(self.config, *self.arguments())
+        return oracle.sparse(self.config, *self.arguments(), **self.options)[:2]
+
+    def assert_right(self, exact=None, unspecified=()):
+        super().assert_right(exact, unspecified)
+        if self.max_logits is not None:
+            largest = oracle.sparse(self.config, *self.arguments(), **self.options)[2]
+            torch.testing.assert_close(self.max_logits, largest.float(), **oracle.LSE_TOLERANCE)
 
 
 class PrefillCase(Case):

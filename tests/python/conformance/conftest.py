@@ -2,12 +2,15 @@ import pytest
 
 import latentia as lt
 
-from .harness import Target, make_config
+from .harness import Target, make_config, make_indexer_config
 
-pytest.register_assert_rewrite(f"{__package__}.oracle")
+pytest.register_assert_rewrite(f"{__package__}.oracle", f"{__package__}.indexer_cases")
 
 CPU_BACKENDS = ("cpu", "reference")
-KERNELS = lt.explain(make_config(), "cpu")
+KERNELS = [
+    *lt.explain(make_config(), "cpu", operations=("decode", "prefill", "sparse")),
+    *lt.explain(make_indexer_config(), "cpu"),
+]
 
 
 def on_cpu(kernel):
@@ -38,6 +41,16 @@ def decoder(request):
 
 @pytest.fixture(scope="session", params=targets("prefill"))
 def prefiller(request):
+    return request.param
+
+
+@pytest.fixture(scope="session", params=targets("sparse"))
+def lister(request):
+    return request.param
+
+
+@pytest.fixture(scope="session", params=targets("indexer"))
+def selector(request):
     return request.param
 
 

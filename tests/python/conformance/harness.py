@@ -18,6 +18,11 @@ def make_config(**fields):
     return lt.Config(**defaults | fields)
 
 
+def make_indexer_config(**fields):
+    defaults = {"heads": 32, "top_k": 64, "max_batch": 64, "max_tokens": 256}
+    return lt.IndexerConfig(**defaults | fields)
+
+
 @dataclass(frozen=True)
 class Target:
     """A kernel or back end, forced by name."""
@@ -29,9 +34,11 @@ class Target:
     def size(self, gpu, cpu):
         return gpu if self.device == "cuda" else cpu
 
+    def reports(self, config):
+        return lt.explain(config, self.device, backend=self.name, operations=[self.operation])
+
     def refusal(self, config):
-        reports = lt.explain(config, self.device, backend=self.name)
-        reports = [report for report in reports if report.operation == self.operation]
+        reports = self.reports(config)
         if any(report.verdict == "chosen" for report in reports):
             return None
         return "; ".join(r.reason for r in reports if self.name in (r.name, r.backend, "auto"))
@@ -42,14 +49,28 @@ class Target:
         reports = lt.explain(config, self.device, backend=backend)
         return any(r.name == self.name and r.verdict == "chosen" for r in reports)
 
-    def attention(self, **fields):
-        """Skips if the kernel refuses the config. The workspace is poisoned and unaligned."""
-        config = make_config(**fields)
+    def build(self, kind, config, needs=()):
+        """Skips if the kernel refuses the config, or lacks a feature that the test `needs`.
+
+        The workspace is poisoned and unaligned.
+        """
         if reason := self.refusal(config):
             pytest.skip(f"{self.name}: {reason}")
+        if missing := self.lacks(config, needs):
+            pytest.skip(f"{self.name} does not take {missing}")
         size = lt.workspace_bytes(config, self.device) + 1
         workspace = torch.full((size,), 0xFF, dtype=torch.uint8, device=self.device)[1:]
-        return lt.Attention(config, self.device, workspace, backend=self.name)
+        return kind(config, self.device, workspace, backend=self.name)
+
+    def lacks(self, config, features):
+        chosen = next(report for report in self.reports(config) if report.verdict == "chosen")
+        return sorted(set(features) - set(chosen.features))
+
+    def attention(self, needs=(), **fields):
+        return self.build(lt.Attention, make_config(**fields), needs)
+
+    def indexer(self, **fields):
+        return self.build(lt.Indexer, make_indexer_config(**fields))
 
 
 def int32(values, device):
@@ -108,6 +129,13 @@ def padded_view(tensor, extra):
     """The same values in rows that are `extra` wider, with NaN between them."""
     wide = poisoned(*tensor.shape[:-1], tensor.shape[-1] + extra, like=tensor)
     return wide[..., extra:].copy_(tensor)
+
+
+def spaced_pages(cache, extra):
+    """The same pages with `extra` elements of poison after each."""
+    size = cache[0].numel()
+    wide = poisoned(len(cache), size + extra, like=cache)
+    return wide[:, :size].unflatten(1, cache.shape[1:]).copy_(cache)
 
 
 def transposed_view(tensor):

@@ -6,12 +6,13 @@ import math
 
 import torch
 
-from .formats import real_values
+from .formats import real_values, to_rows
 
 # Of a request: ‖out - exact‖ / ‖exact‖.
 RELATIVE_ERROR = {torch.bfloat16: 0.005, torch.float16: 0.001, torch.float32: 0.0001}
 # One row has fewer values to average over, but must not hide behind the request's others.
 ROW_ALLOWANCE = 4
+LSE_TOLERANCE = {"atol": 0.002, "rtol": 0.0001}
 SCORES_AT_ONCE = 2**26
 MAX_TREE_TOKENS = 64
 
@@ -61,7 +62,9 @@ def decode(
         row_ranges(q_indptr), kv_lens.tolist(), block_table, strict=True
     ):
         if length > 0:
-            keys = cache[pages[: -(-length // config.page_size)]].flatten(0, 1)[:length]
+            keys = to_rows(config, cache[pages[: -(-length // config.page_size)]]).flatten(0, 1)[
+                :length
+            ]
             keys = real_values(config, keys, scale)
             values = keys[:, : config.latent_dim]
             tree = None if tree_mask is None else tree_mask[rows]
@@ -69,25 +72,42 @@ def decode(
     return out, lse
 
 
-def sparse(config, q_latent, q_rope, cache, indices, scale):
-    out, lse = empty_result(*q_latent.shape, q_latent.device)
-    if indices.numel() == 0 or len(cache) == 0:
-        return out, lse
+def listed_keys(config, stored, indices, lengths, scale):
+    """The keys [T, top_k, row] of one list, and which of them are skipped."""
+    pages, page_size, _ = stored.shape
+    skipped = (indices < 0) | (indices >= pages * page_size)
+    if lengths is not None:
+        skipped |= torch.arange(indices.shape[1], device=indices.device) >= lengths[:, None]
+    slots = indices.masked_fill(skipped, 0)
+    keys = real_values(config, stored[slots // page_size, slots % page_size], scale)
+    return keys.masked_fill_(skipped[..., None], 0), skipped
+
+
+def sparse(config, q_latent, q_rope, cache, indices, scale, lengths=None, sinks=None, extra=None):
+    """The output, the LSE and the largest logit."""
     q = torch.cat([q_latent, q_rope], -1)
-    step = max(SCORES_AT_ONCE // (indices.shape[1] * q.shape[-1]), 1)
+    width = q.shape[-1] if config.rope_in_value else config.latent_dim
+    out, lse = empty_result(*q.shape[:2], width, q.device)
+    largest = lse.clone()
+    lists = [(cache, indices, lengths), *([extra] if extra else [])]
+    lists = [(to_rows(config, c), i, n) for c, i, n in lists if len(c) and i.numel()]
+    if not lists:
+        return out, lse, largest
+    step = max(SCORES_AT_ONCE // (sum(i.shape[1] for _, i, _ in lists) * q.shape[-1]), 1)
     for start in range(0, len(q), step):
         rows = slice(start, start + step)
-        skipped = (indices[rows] < 0) | (indices[rows] >= len(cache) * config.page_size)
-        slots = indices[rows].masked_fill(skipped, 0)
-        stored = cache[slots // config.page_size, slots % config.page_size]
-        keys = real_values(config, stored, scale).masked_fill_(skipped[..., None], 0)
+        parts = [
+            listed_keys(config, c, i[rows], None if n is None else n[rows], scale)
+            for c, i, n in lists
+        ]
+        keys, skipped = (torch.cat(part, 1) for part in zip(*parts, strict=True))
         scores = q[rows].double() @ keys.mT * config.softmax_scale
         scores.masked_fill_(skipped[:, None], -math.inf)
-        out[rows], lse[rows] = (
-            softmax(scores) @ keys[..., : config.latent_dim],
-            scores.logsumexp(-1),
-        )
-    return out, lse
+        out[rows] = softmax(scores) @ keys[..., :width]
+        lse[rows], largest[rows] = scores.logsumexp(-1), scores.amax(-1)
+    if sinks is not None:
+        out *= (lse - sinks).sigmoid().masked_fill_(lse == -math.inf, 0)[..., None]
+    return out, lse, largest
 
 
 def prefill(config, q, k_nope, k_rope, v, q_indptr, kv_indptr, causal):
@@ -119,7 +139,7 @@ def assert_right(got, exact, q_indptr, unspecified=()):
     require_none(errors.isnan() | lse.isnan(), "hold NaN")
     errors[list(unspecified)] = 0
     lse[list(unspecified)] = exact_lse[list(unspecified)]
-    close = (lse - exact_lse).abs() <= 0.002 + 0.0001 * exact_lse.abs()
+    close = lse.isclose(exact_lse, **LSE_TOLERANCE)
     require_none(~torch.where(exact_lse.isinf(), lse == exact_lse, close), "have a wrong LSE")
     require_none(errors > (ROW_ALLOWANCE * limit) ** 2 * norms, "have a wrong output")
     errors, norms = errors.sum(-1).tolist(), norms.sum(-1).tolist()

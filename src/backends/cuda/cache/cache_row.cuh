@@ -1,6 +1,6 @@
 // One token of the cache, in any format, written and read as 16-bit values.
 //
-// FP8 rows are moved 8 bytes at a time, as those of fp8_block need not be multiples of 16.
+// FP8 rows are moved at most 8 bytes at a time, as those of fp8_block need not be multiples of 16.
 #pragma once
 
 #include <cuda_fp8.h>
@@ -66,14 +66,16 @@ class RowWriter {
     if (layout.blocks > 0) {
       const int block_chunks = layout.block_values / kChunkValues;
       const float largest = largest_in_block(values, block_chunks);
-      scale = layout.block_scale(largest);
+      scale = block_scale(largest, layout.least_power);
       if (exists && index % block_chunks == 0) {
         layout.store_scale(index / block_chunks, largest, token_.scales);
       }
     }
     if (!exists) return;
-    reinterpret_cast<uint2*>(token_.row)[index] = {quantise<Element>({values.x, values.y}, scale),
-                                                   quantise<Element>({values.z, values.w}, scale)};
+    // An indexer's pages of an odd number of keys are aligned to only 4 bytes.
+    auto* words = reinterpret_cast<std::uint32_t*>(token_.row) + 2 * index;
+    words[0] = quantise<Element>({values.x, values.y}, scale);
+    words[1] = quantise<Element>({values.z, values.w}, scale);
   }
 
   __device__ void store_rope(int index, HalfChunk values) const {
