@@ -1,3 +1,4 @@
+import importlib.metadata
 import os
 
 import pytest
@@ -17,7 +18,9 @@ os.environ["VLLM_USE_FLASHINFER_SAMPLER"] = "0"  # It compiles for minutes on fi
 if not torch.cuda.is_available():
     # With no device visible, vLLM keeps Triton although it finds no driver for it.
     os.environ |= {"TRITON_INTERPRET": "1", "CUDA_VISIBLE_DEVICES": ""}
-    os.environ |= {"VLLM_USE_V2_MODEL_RUNNER": "0", "TORCH_COMPILE_DISABLE": "1"}
+    os.environ["TORCH_COMPILE_DISABLE"] = "1"
+    if importlib.metadata.version("vllm").startswith("0.26."):
+        os.environ["VLLM_USE_V2_MODEL_RUNNER"] = "0"  # Later releases have no other.
 
 
 @pytest.fixture(scope="session")

@@ -54,7 +54,7 @@ class Unpinned(torch.overrides.TorchFunctionMode):
         return function(*args, **{k: v for k, v in (kwargs or {}).items() if k != "pin_memory"})
 
 
-def store(latent, rope, cache, slots, cache_dtype, scale):
+def store(latent, rope, cache, slots, cache_dtype, scale, skip_scale=False):
     rows = torch.cat([latent, rope], 1)[: len(slots)][slots >= 0]
     if cache_dtype == "fp8":
         rows = (rows / scale).clamp(-448, 448).to(torch.float8_e4m3fn).view(torch.uint8)

@@ -1,6 +1,5 @@
 """The entry point, the back ends' parts outside an engine, and the examples of docs/vllm.md."""
 
-import importlib.metadata
 import re
 import shlex
 from pathlib import Path
@@ -10,7 +9,6 @@ import torch
 
 import latentia as lt
 from engine import ENGINE, in_new_process
-from latentia.integrations.vllm import register
 
 PAGE = (Path(__file__).parents[2] / "docs" / "vllm.md").read_text()
 
@@ -41,21 +39,22 @@ def test_command_selects_both_back_ends(folder):
     assert in_new_process(parse_command, folder) == ["LatentiaBackend", "LatentiaPrefillBackend"]
 
 
-def test_another_release_of_vllm_still_starts(monkeypatch, caplog):
-    monkeypatch.setattr(importlib.metadata, "version", lambda name: "0.9.2")
-    register()
-    assert "they need vLLM 0.26, and this is 0.9.2" in caplog.text
-
-
-def start_with_e5m2_cache(folder):
+def start(folder, options):
     from vllm import LLM
 
-    LLM(folder, kv_cache_dtype="fp8_e5m2", **ENGINE)
+    LLM(folder, **ENGINE | options)
 
 
-def test_refuses_other_cache_types(folder):
-    with pytest.raises(ValueError, match="kv_cache_dtype not supported"):
-        in_new_process(start_with_e5m2_cache, folder)
+@pytest.mark.parametrize(
+    ("options", "reason"),
+    [
+        ({"kv_cache_dtype": "fp8_e5m2"}, "kv_cache_dtype not supported"),
+        ({"kv_cache_dtype": "fp8_ds_mla", "dtype": "float16"}, "needs a bfloat16 model"),
+    ],
+)
+def test_refuses_other_cache_types(folder, options, reason):
+    with pytest.raises(ValueError, match=reason):
+        in_new_process(start, folder, options)
 
 
 def reasons_to_refuse(features):

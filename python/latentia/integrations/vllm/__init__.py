@@ -5,28 +5,23 @@ import logging
 
 __all__ = ["register"]
 
-# The back ends extend classes that vLLM changes between minor releases.
-_RELEASE = "0.26"
-
 
 def register() -> None:
     """The `vllm.general_plugins` entry point. It selects nothing, and loads no back end."""
-    # vLLM calls this whenever both packages are installed, so another release must not raise.
-    installed = importlib.metadata.version("vllm")
-    if not installed.startswith(f"{_RELEASE}."):
-        logging.getLogger(__name__).warning(
-            "Latentia's back ends are not registered: they need vLLM %s, and this is %s",
-            _RELEASE,
-            installed,
+    # vLLM calls this whenever both packages are installed, so no release may make it raise.
+    try:
+        from vllm.v1.attention.backends import registry as decode
+        from vllm.v1.attention.backends.mla.prefill import registry as prefill
+
+        decode.register_backend(
+            decode.AttentionBackendEnum.CUSTOM, f"{__name__}._backends.LatentiaBackend"
         )
-        return
-
-    from vllm.v1.attention.backends import registry as decode
-    from vllm.v1.attention.backends.mla.prefill import registry as prefill
-
-    decode.register_backend(
-        decode.AttentionBackendEnum.CUSTOM, f"{__name__}._decode.LatentiaBackend"
-    )
-    prefill.register_mla_prefill_backend(
-        prefill.MLAPrefillBackendEnum.CUSTOM, f"{__name__}._prefill.LatentiaPrefillBackend"
-    )
+        prefill.register_mla_prefill_backend(
+            prefill.MLAPrefillBackendEnum.CUSTOM, f"{__name__}._backends.LatentiaPrefillBackend"
+        )
+    except (ImportError, AttributeError, TypeError) as error:
+        logging.getLogger(__name__).warning(
+            "Latentia's back ends are not registered: vLLM %s has another interface (%s)",
+            importlib.metadata.version("vllm"),
+            error,
+        )

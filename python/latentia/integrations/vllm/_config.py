@@ -6,6 +6,7 @@ import torch
 from vllm.config import VllmConfig
 
 from latentia._ops.config import Config
+from latentia.integrations.vllm._workspace import Reservation, reserve
 
 DTYPES = [torch.bfloat16, torch.float16, torch.float32]
 OLDEST_CHIP = 8  # The major compute capability.
@@ -29,3 +30,17 @@ def layer_config(layer: Any, vllm_config: VllmConfig) -> Config:
         # Drafts and warm-up steps pass max_model_len. The block table still bounds a length.
         max_context=vllm_config.model_config.max_model_len + scheduler.max_num_batched_tokens,
     )
+
+
+def reserve_workspaces(config: Config, vllm_config: VllmConfig) -> Reservation:
+    """Each micro-batch has a metadata builder, and a draft model has as many again."""
+    drafts = vllm_config.speculative_config
+    models = 2 if drafts and not drafts.method.startswith(("ngram", "suffix")) else 1
+    builders = models * max(1, vllm_config.parallel_config.num_ubatches)
+    return reserve(config, vllm_config.device_config.device, builders)
+
+
+def selects_latentia(vllm_config: VllmConfig) -> bool:
+    """Whether the attention back end is ours, and not another plug-in's under the same name."""
+    backend = vllm_config.attention_config.backend
+    return backend is not None and backend.get_path().startswith("latentia.")

@@ -7,6 +7,7 @@ from typing import Any, ClassVar
 
 import torch
 from torch import Tensor
+from typing_extensions import override
 from vllm.config import VllmConfig, get_current_vllm_config
 from vllm.distributed import get_dcp_group
 from vllm.forward_context import get_forward_context
@@ -27,22 +28,29 @@ from latentia._core import Error
 from latentia._ops.attention import Attention
 from latentia._ops.config import Config
 from latentia.integrations.distributed import ContextParallel
-from latentia.integrations.vllm._config import DTYPES, OLDEST_CHIP, layer_config
+from latentia.integrations.vllm._config import DTYPES, OLDEST_CHIP, layer_config, reserve_workspaces
+from latentia.integrations.vllm._formats import CACHE_FORMATS, cache_format
 from latentia.integrations.vllm._prefill import LatentiaPrefillBackend, SplitKeys
-
-_CACHE_FORMATS = {
-    "auto": "native",
-    "bfloat16": "native",
-    "float16": "native",
-    "fp8": "fp8",
-    "fp8_e4m3": "fp8",
-    "fp8_ds_mla": "fp8_block",
-}
+from latentia.integrations.vllm._release import CacheShape, is_sharded
 
 
-class LatentiaBackend(MLACommonBackend):
+def decode_config(layer: Any, vllm_config: VllmConfig, ranks: int) -> Config:
+    """For `layer` with its cache spread over `ranks`. Its page size is settled only later."""
+    config = layer_config(layer, vllm_config)
+    # With context parallelism, a rank attends all ranks' heads, each token as a request.
+    drafts = vllm_config.speculative_config
+    per_request = 1 + 2 * drafts.num_speculative_tokens if drafts and ranks > 1 else 1
+    return dataclasses.replace(
+        config,
+        cache_format=cache_format(layer.kv_cache_dtype, config.dtype),
+        heads=config.heads * ranks,
+        max_batch=config.max_batch * per_request,
+    )
+
+
+class LatentiaBackend(CacheShape, MLACommonBackend):
     supported_dtypes: ClassVar[list[torch.dtype]] = DTYPES
-    supported_kv_cache_dtypes: ClassVar[list[str]] = list(_CACHE_FORMATS)
+    supported_kv_cache_dtypes: ClassVar[list[str]] = list(CACHE_FORMATS)
 
     @staticmethod
     def get_name() -> str:
@@ -63,23 +71,6 @@ class LatentiaBackend(MLACommonBackend):
     @classmethod
     def get_preferred_block_size(cls, default_block_size: int) -> int:
         return Config.page_size
-
-    @staticmethod
-    def get_kv_cache_shape(
-        num_blocks: int,
-        block_size: int,
-        num_kv_heads: int,
-        head_size: int,
-        cache_dtype_str: str = "auto",
-    ) -> tuple[int, ...]:
-        if cache_dtype_str == "fp8_ds_mla":  # vLLM has it only at Config's default sizes.
-            head_size = Config(heads=1, softmax_scale=1, cache_format="fp8_block").cache_row_bytes
-        return num_blocks, block_size, head_size
-
-    @staticmethod
-    def get_kv_cache_stride_order(include_num_layers_dimension: bool = False) -> tuple[int, ...]:
-        # Pages may have any stride, so vLLM is free to keep a page's layers side by side.
-        return (1, 0, 2, 3) if include_num_layers_dimension else (0, 1, 2)
 
 
 @dataclasses.dataclass
@@ -116,17 +107,19 @@ class LatentiaMetadataBuilder(MLACommonMetadataBuilder):
         device: torch.device,
     ) -> None:
         ranks = vllm_config.parallel_config.decode_context_parallel_size
+        ranks = ranks if is_sharded(kv_cache_spec) else 1
         if ranks > 1:
             # Each token reads the keys anew. vLLM raises this to a speculative step's length.
             self.reorder_batch_threshold = 1
         super().__init__(
             kv_cache_spec, layer_names, vllm_config, device, supports_dcp_with_varlen=True
         )
-        layers = vllm_config.compilation_config.static_forward_context
-        config, *others = {self._decode_config(layers[name], ranks) for name in layer_names}
+        layers = [vllm_config.compilation_config.static_forward_context[n] for n in layer_names]
+        config, *others = {decode_config(layer, vllm_config, ranks) for layer in layers}
         if others:
             raise Error(f"the layers of one cache group must be alike: {config}, {others[0]}")
-        self.attention = Attention(config, device)
+        config = dataclasses.replace(config, page_size=self.page_size)
+        self.attention: Attention = layers[0].impl.workspaces.lend(Attention, config)
 
         self._context_parallel = None
         if ranks > 1 and self.reorder_batch_threshold > 1:
@@ -134,19 +127,9 @@ class LatentiaMetadataBuilder(MLACommonMetadataBuilder):
                 self.attention, get_dcp_group().device_group, self.cp_kv_cache_interleave_size
             )
         if ranks == 1 and isinstance(self._prefill_backend, LatentiaPrefillBackend):
-            self._prefill_backend.attention = self.attention  # One workspace serves both.
+            self._prefill_backend.use(self.attention)  # One workspace serves both.
 
-    def _decode_config(self, layer: Any, ranks: int) -> Config:
-        config = layer_config(layer, self.vllm_config)
-        return dataclasses.replace(
-            config,
-            cache_format=_CACHE_FORMATS[layer.kv_cache_dtype],
-            page_size=self.page_size,
-            # With context parallelism, a rank attends all ranks' heads, each token as a request.
-            heads=config.heads * ranks,
-            max_batch=config.max_batch * (self.reorder_batch_threshold if ranks > 1 else 1),
-        )
-
+    @override
     def _build_decode(
         self,
         block_table_tensor: Tensor,
@@ -156,8 +139,10 @@ class LatentiaMetadataBuilder(MLACommonMetadataBuilder):
         query_start_loc_device: Tensor,
         num_decode_tokens: int,
         dcp_tot_seq_lens_device: Tensor | None,
+        max_query_len: int | None = None,
     ) -> LatentiaDecodeMetadata:
         q_indptr, table = query_start_loc_device, block_table_tensor
+        # max_query_len counts the step's prompts too, which would choose a wider kernel.
         max_q_len = int(query_start_loc_cpu.diff().max())
 
         def plan() -> None:
@@ -180,6 +165,7 @@ class LatentiaMetadataBuilder(MLACommonMetadataBuilder):
 class LatentiaImpl(MLACommonImpl):
     can_return_lse_for_decode = True
     supports_mtp_with_cp_non_trivial_interleave_size = True
+    supports_dcp = True
     supports_pcp = False
 
     def __init__(self, **arguments: Any) -> None:
@@ -188,15 +174,21 @@ class LatentiaImpl(MLACommonImpl):
                 raise Error(f"{name} is {arguments[name]}; Latentia does not support it")
         super().__init__(**arguments)
         self.supports_quant_query_input = False  # Only the cache is FP8.
-        self._cache_has_scale = _CACHE_FORMATS[self.kv_cache_dtype] == "fp8"
-        prefill_backend = get_mla_prefill_backend(get_current_vllm_config())
+        vllm_config = get_current_vllm_config()
+        ranks = vllm_config.parallel_config.decode_context_parallel_size
+        config = decode_config(self, vllm_config, ranks)
+        self.workspaces = reserve_workspaces(config, vllm_config)
+        self._cache_has_scale = config.cache_format == "fp8"
+        prefill_backend = get_mla_prefill_backend(vllm_config)
         self._prefill_takes_split_keys = prefill_backend is LatentiaPrefillBackend
 
+    @override
     def _concat_k_nope_k_pe(self, k_nope: Tensor, k_pe: Tensor) -> Any:
         if self._prefill_takes_split_keys:
             return SplitKeys(k_nope, k_pe)
         return super()._concat_k_nope_k_pe(k_nope, k_pe)
 
+    @override
     def forward_mqa(
         self,
         q: Tensor | tuple[Tensor, Tensor],
