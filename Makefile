@@ -13,6 +13,8 @@ CONSTRAINTS ?= constraints.txt
 # The oldest releases that cmake/cuda.cmake and pyproject.toml accept.
 OLDEST_CUDA ?= 12.3
 OLDEST_TORCH ?= 2.8.0
+# The releases that the engines' tests install. The oldest vLLM that is served is 0.26.0.
+VLLM ?= 0.36.0
 
 export PATH := $(abspath $(VENV))/bin:$(PATH)
 pip_install := $(VENV)/bin/python -m pip install --no-compile --constraint $(CONSTRAINTS)
@@ -34,9 +36,15 @@ test: install $(VENV)/.group-test
 	$(VENV)/bin/ctest --test-dir $(build_dir) --output-on-failure --no-tests=error
 	$(VENV)/bin/python -m pytest $(ARGS)
 
-# The vLLM plug-in, in real engines. vLLM takes several gigabytes.
-test-vllm: install $(VENV)/.group-test-vllm
-	PYTHONPATH=tests/python:tests/vllm $(VENV)/bin/python -m pytest tests/vllm $(ARGS)
+# A plug-in in the real engine. Each release pins its own PyTorch, so it gets an environment of its
+# own, which takes several gigabytes. ARGS go to pytest.
+test-vllm: test-engine-vllm-$(VLLM)
+
+test-engine-%: engine = $(firstword $(subst -, ,$*))
+test-engine-%: build/engine-%.txt
+	$(MAKE) VENV=build/$* CONSTRAINTS=$< build_dir=$(build_dir)-$* build/$*/.group-test-$(engine) install
+	PATH=$(abspath build/$*)/bin:$$PATH PYTHONPATH=tests/python:tests/engines:tests/$(engine) \
+	  python -m pytest tests/$(engine) $(ARGS)
 
 # The small GPU tests under compute-sanitizer. PyTorch's allocator is turned off because it would
 # hide an access that strays from one tensor into another.
@@ -118,6 +126,11 @@ $(VENV)/.created:
 $(VENV)/.group-%: $(VENV)/.created pyproject.toml $(CONSTRAINTS)
 	$(pip_install) --quiet --group $*
 	touch $@
+
+.PRECIOUS: build/engine-%.txt
+build/engine-%.txt:
+	mkdir -p build
+	echo $(subst -,==,$*) >$@
 
 build/torch-%.txt: constraints.txt
 	mkdir -p build

@@ -25,7 +25,7 @@ if not torch.cuda.is_available():
 
 @pytest.fixture(scope="session")
 def folder(tmp_path_factory):
-    from engine import save_checkpoint  # transformers reads the settings above on import.
+    from checkpoints import save_checkpoint  # transformers reads the settings above on import.
 
     path = str(tmp_path_factory.mktemp("checkpoint"))
     save_checkpoint(path)

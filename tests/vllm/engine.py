@@ -1,21 +1,17 @@
-"""Runs vLLM on a small DeepSeek-V3 checkpoint, and transformers on the same tokens."""
+"""Runs vLLM on a small checkpoint."""
 
+import importlib.metadata
 import multiprocessing
 import os
 from concurrent.futures import ProcessPoolExecutor
 from dataclasses import dataclass
 
-import safetensors.torch
 import torch
-import transformers
 
-from mla_models import seed_weights, small_config
+from checkpoints import CACHE_SCALE, ON_GPU, VOCABULARY
 
-ON_GPU = torch.cuda.is_available()
-LAYERS = 2
-VOCABULARY = 8  # So few that a draft is often right.
+OLDEST_RELEASE = importlib.metadata.version("vllm").startswith("0.26.")
 NEW_TOKENS = 24
-CACHE_SCALE = 0.03
 LATENTIA = {"backend": "CUSTOM", "mla_prefill_backend": "CUSTOM"}
 ENGINE = {
     "attention_config": LATENTIA,
@@ -33,33 +29,6 @@ if ON_GPU:
     ENGINE["compilation_config"] = {"mode": 0, "cudagraph_mode": "FULL_DECODE_ONLY"}
 else:
     ENGINE["block_size"] = 16
-
-
-def save_checkpoint(folder):
-    """Dense layers with DeepSeek-V3's head sizes, and one more for multi-token prediction."""
-    config = small_config(
-        "deepseek_v3",
-        heads=16 if ON_GPU else 2,
-        vocab_size=VOCABULARY,
-        num_hidden_layers=LAYERS + 1,
-        first_k_dense_replace=LAYERS + 1,
-        architectures=["DeepseekV3ForCausalLM"],
-    )
-    weights = seed_weights(transformers.AutoModelForCausalLM.from_config(config)).state_dict()
-    for name, source in {
-        "enorm": "model.norm",
-        "hnorm": "model.norm",
-        "shared_head.norm": "model.norm",
-        "shared_head.head": "lm_head",
-        "embed_tokens": "model.embed_tokens",
-    }.items():
-        weights[f"model.layers.{LAYERS}.{name}.weight"] = weights[f"{source}.weight"].clone()
-    # The draft starts from the last token's embedding alone.
-    size = config.hidden_size
-    weights[f"model.layers.{LAYERS}.eh_proj.weight"] = torch.eye(size, 2 * size)
-    config.update({"num_hidden_layers": LAYERS, "num_nextn_predict_layers": 1})
-    config.save_pretrained(folder)
-    safetensors.torch.save_file(weights, f"{folder}/model.safetensors", {"format": "pt"})
 
 
 @dataclass
@@ -127,35 +96,3 @@ def _check_backends(worker):
                     owner.attention.check()
     parts = (part for layer in _layers(worker) for part in (layer.impl, layer.prefill_backend))
     return {type(part).__name__ for part in parts}
-
-
-class RoundingCache(transformers.DynamicCache):
-    """Returns what an FP8 cache holds."""
-
-    def __init__(self, cache_dtype):
-        super().__init__()
-        self.cache_dtype = cache_dtype
-
-    def update(self, latent, rope, *args, **kwargs):
-        if self.cache_dtype == "fp8":
-            return _round(latent, CACHE_SCALE), _round(rope, CACHE_SCALE)
-        if self.cache_dtype == "fp8_ds_mla":
-            blocks = latent.unflatten(-1, (-1, 128))
-            latent = _round(blocks, blocks.float().abs().amax(-1, True) / 448).flatten(-2)
-        return latent, rope
-
-
-def _round(values, scale):
-    stored = (values.float() / scale).clamp(-448, 448).to(torch.float8_e4m3fn)
-    return (stored.float() * scale).to(values.dtype)
-
-
-@torch.inference_mode()
-def expected_log_probabilities(folder, result, dtype, cache_dtype="auto"):
-    model = transformers.AutoModelForCausalLM.from_pretrained(folder, dtype=dtype)
-    rows = []
-    for prompt, tokens in zip(result.prompts, result.tokens, strict=True):
-        inputs = torch.tensor([prompt + tokens[:-1]])
-        logits = model(inputs, None, None, RoundingCache(cache_dtype)).logits
-        rows.append(logits[0, -len(tokens) :].float().log_softmax(1))
-    return torch.stack(rows)

@@ -6,15 +6,11 @@ On a GPU the engine runs in bfloat16 with decode steps in CUDA graphs; on the CP
 import pytest
 import torch
 
-from engine import LATENTIA, ON_GPU, expected_log_probabilities, generate
-from mla_models import FLOAT32_ERROR, relative_error
+from checkpoints import ON_GPU, assert_log_probabilities, expected_log_probabilities, random_prompts
+from engine import LATENTIA, OLDEST_RELEASE, generate
+from mla_models import relative_error
 
 needs_gpu = pytest.mark.skipif(not ON_GPU, reason="needs a GPU")
-
-
-def random_prompts(*lengths, prefix=()):
-    generator = torch.Generator().manual_seed(sum(lengths))
-    return [[*prefix, *torch.randint(8, (n,), generator=generator).tolist()] for n in lengths]
 
 
 # The first passes a step's budget, so it continues on its own cached keys beside newer prompts.
@@ -30,19 +26,10 @@ MTP = {"method": "mtp", "num_speculative_tokens": 3, "attention_backend": "CUSTO
 
 
 @pytest.fixture
-def assert_agrees(folder, record_property):
+def assert_agrees(folder):
     def check(result, backends=("LatentiaImpl", "LatentiaPrefillBackend")):
         assert result.backends == set(backends)
-        expected = expected_log_probabilities(folder, result, torch.float32)
-        error = relative_error(result.log_probabilities, expected)
-        if ON_GPU:
-            own = expected_log_probabilities(folder, result, torch.bfloat16)
-            limit = 1.5 * relative_error(own, expected)
-        else:
-            limit = FLOAT32_ERROR
-            assert result.tokens == expected.argmax(2).tolist()
-        record_property("errors", f"{error:.2e} of at most {limit:.2e}")
-        assert error <= limit
+        assert_log_probabilities(folder, result)
 
     return check
 
@@ -93,7 +80,6 @@ def test_context_parallel(folder, assert_agrees, options):
     assert_agrees(result)
 
 
-@needs_gpu
 def test_contexts_in_several_chunks(folder, assert_agrees):
     # 14 contexts share vLLM's 4,096 rows. The shorter have no keys in the second chunk.
     prefix = MIXED[0][:320]
@@ -104,6 +90,7 @@ def test_contexts_in_several_chunks(folder, assert_agrees):
 
 
 @needs_gpu
+@pytest.mark.skipif(not OLDEST_RELEASE, reason="later releases have no other runner")
 @pytest.mark.parametrize("drafts", [None, MTP], ids=["plain", "mtp"])
 def test_second_model_runner(folder, assert_agrees, drafts):
     environment = {"VLLM_USE_V2_MODEL_RUNNER": "1"}

@@ -1,0 +1,90 @@
+"""Small seeded checkpoints for the engines, and transformers' log-probabilities on them."""
+
+import safetensors.torch
+import torch
+import transformers
+
+from mla_models import FLOAT32_ERROR, relative_error, seed_weights, small_config
+
+ON_GPU = torch.cuda.is_available()
+LAYERS = 2
+VOCABULARY = 8  # So few that a draft is often right.
+CACHE_SCALE = 0.03
+
+
+def random_prompts(*lengths, prefix=()):
+    generator = torch.Generator().manual_seed(sum(lengths))
+    return [[*prefix, *torch.randint(8, (n,), generator=generator).tolist()] for n in lengths]
+
+
+def save_checkpoint(folder):
+    """Dense layers with DeepSeek-V3's head sizes, and one more for multi-token prediction."""
+    config = small_config(
+        "deepseek_v3",
+        heads=16 if ON_GPU else 2,
+        vocab_size=VOCABULARY,
+        num_hidden_layers=LAYERS + 1,
+        first_k_dense_replace=LAYERS + 1,
+        architectures=["DeepseekV3ForCausalLM"],
+    )
+    weights = seed_weights(transformers.AutoModelForCausalLM.from_config(config)).state_dict()
+    for name, source in {
+        "enorm": "model.norm",
+        "hnorm": "model.norm",
+        "shared_head.norm": "model.norm",
+        "shared_head.head": "lm_head",
+        "embed_tokens": "model.embed_tokens",
+    }.items():
+        weights[f"model.layers.{LAYERS}.{name}.weight"] = weights[f"{source}.weight"].clone()
+    # The draft starts from the last token's embedding alone.
+    size = config.hidden_size
+    weights[f"model.layers.{LAYERS}.eh_proj.weight"] = torch.eye(size, 2 * size)
+    config.update({"num_hidden_layers": LAYERS, "num_nextn_predict_layers": 1})
+    config.save_pretrained(folder)
+    safetensors.torch.save_file(weights, f"{folder}/model.safetensors", {"format": "pt"})
+
+
+class RoundingCache(transformers.DynamicCache):
+    """Returns what an FP8 cache holds."""
+
+    def __init__(self, cache_dtype):
+        super().__init__()
+        self.cache_dtype = cache_dtype
+
+    def update(self, latent, rope, *args, **kwargs):
+        if self.cache_dtype == "fp8":
+            return _round(latent, CACHE_SCALE), _round(rope, CACHE_SCALE)
+        if self.cache_dtype == "fp8_ds_mla":
+            blocks = latent.unflatten(-1, (-1, 128))
+            latent = _round(blocks, blocks.float().abs().amax(-1, True) / 448).flatten(-2)
+        return latent, rope
+
+
+def _round(values, scale):
+    stored = (values.float() / scale).clamp(-448, 448).to(torch.float8_e4m3fn)
+    return (stored.float() * scale).to(values.dtype)
+
+
+@torch.inference_mode()
+def expected_log_probabilities(folder, result, dtype, cache_dtype="auto"):
+    model = transformers.AutoModelForCausalLM.from_pretrained(folder, dtype=dtype)
+    rows = []
+    for prompt, tokens in zip(result.prompts, result.tokens, strict=True):
+        inputs = torch.tensor([prompt + tokens[:-1]])
+        logits = model(inputs, None, None, RoundingCache(cache_dtype)).logits
+        rows.append(logits[0, -len(tokens) :].float().log_softmax(1))
+    return torch.stack(rows)
+
+
+def assert_log_probabilities(folder, result):
+    """On a GPU, at most 1.5 times the error of transformers' own bfloat16 run."""
+    expected = expected_log_probabilities(folder, result, torch.float32)
+    error = relative_error(result.log_probabilities, expected)
+    if ON_GPU:
+        own = expected_log_probabilities(folder, result, torch.bfloat16)
+        limit = 1.5 * relative_error(own, expected)
+    else:
+        limit = FLOAT32_ERROR
+        assert result.tokens == expected.argmax(2).tolist()
+    print(f"relative error {error:.2e} of at most {limit:.2e}")
+    assert error <= limit
