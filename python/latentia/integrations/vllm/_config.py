@@ -14,9 +14,6 @@ OLDEST_CHIP = 8  # The major compute capability.
 
 def layer_config(layer: Any, vllm_config: VllmConfig) -> Config:
     """`layer` is any of vLLM's objects that hold an MLA layer's sizes."""
-    scheduler = vllm_config.scheduler_config
-    # A step is padded up to the size of its graph, with requests and with tokens.
-    padded = vllm_config.compilation_config.max_cudagraph_capture_size or 0
     return Config(
         heads=layer.num_heads,
         softmax_scale=layer.scale,
@@ -25,11 +22,20 @@ def layer_config(layer: Any, vllm_config: VllmConfig) -> Config:
         nope_dim=layer.qk_nope_head_dim,
         value_dim=layer.v_head_dim,
         dtype=vllm_config.model_config.dtype,
-        max_batch=max(scheduler.max_num_seqs, padded),
-        max_tokens=max(scheduler.max_num_batched_tokens, padded),
-        # Drafts and warm-up steps pass max_model_len. The block table still bounds a length.
-        max_context=vllm_config.model_config.max_model_len + scheduler.max_num_batched_tokens,
+        **step_limits(vllm_config),
     )
+
+
+def step_limits(vllm_config: VllmConfig) -> dict[str, Any]:
+    scheduler = vllm_config.scheduler_config
+    # A step is padded up to the size of its graph, with requests and with tokens.
+    padded = vllm_config.compilation_config.max_cudagraph_capture_size or 0
+    return {
+        "max_batch": max(scheduler.max_num_seqs, padded),
+        "max_tokens": max(scheduler.max_num_batched_tokens, padded),
+        # Drafts and warm-up steps pass max_model_len. The block table still bounds a length.
+        "max_context": vllm_config.model_config.max_model_len + scheduler.max_num_batched_tokens,
+    }
 
 
 def reserve_workspaces(config: Config, vllm_config: VllmConfig) -> Reservation:

@@ -48,6 +48,12 @@ def decode_config(layer: Any, vllm_config: VllmConfig, ranks: int) -> Config:
     )
 
 
+def refuse_score_options(arguments: dict[str, Any]) -> None:
+    for name in ("alibi_slopes", "sliding_window", "logits_soft_cap"):
+        if arguments[name]:
+            raise Error(f"{name} is {arguments[name]}; Latentia does not support it")
+
+
 class LatentiaBackend(CacheShape, MLACommonBackend):
     supported_dtypes: ClassVar[list[torch.dtype]] = DTYPES
     supported_kv_cache_dtypes: ClassVar[list[str]] = list(CACHE_FORMATS)
@@ -73,22 +79,28 @@ class LatentiaBackend(CacheShape, MLACommonBackend):
         return Config.page_size
 
 
+class OncePerPass:
+    """Plans in the first layer of each forward pass.
+
+    The plan is then part of a captured graph, and follows the lengths that vLLM changes in place.
+    One metadata object may serve several passes: a warm-up, a capture, draft steps.
+    """
+
+    def __init__(self, plan: Callable[[], None]) -> None:
+        self._plan = plan
+        self._planned_in: Callable[[], object] = lambda: None
+
+    def __call__(self) -> None:
+        forward_pass = get_forward_context()
+        if self._planned_in() is not forward_pass:
+            self._plan()
+            self._planned_in = weakref.ref(forward_pass)
+
+
 @dataclasses.dataclass
 class LatentiaDecodeMetadata(MLACommonDecodeMetadata):
     attention: Attention
-    plan: Callable[[], None]
-    _planned_in: Callable[[], object] = lambda: None
-
-    def plan_once(self) -> None:
-        """Plans in the first layer of each forward pass.
-
-        The plan is then part of a captured graph, and follows the lengths that vLLM changes in
-        place. One metadata object may serve several passes: a warm-up, a capture, draft steps.
-        """
-        forward_pass = get_forward_context()
-        if self._planned_in() is not forward_pass:
-            self.plan()
-            self._planned_in = weakref.ref(forward_pass)
+    plan: OncePerPass
 
 
 class LatentiaMetadataBuilder(MLACommonMetadataBuilder):
@@ -158,7 +170,7 @@ class LatentiaMetadataBuilder(MLACommonMetadataBuilder):
             seq_lens=seq_lens_device,
             dcp_tot_seq_lens=dcp_tot_seq_lens_device,
             attention=self.attention,
-            plan=plan,
+            plan=OncePerPass(plan),
         )
 
 
@@ -169,9 +181,7 @@ class LatentiaImpl(MLACommonImpl):
     supports_pcp = False
 
     def __init__(self, **arguments: Any) -> None:
-        for name in ("alibi_slopes", "sliding_window", "logits_soft_cap"):
-            if arguments[name]:
-                raise Error(f"{name} is {arguments[name]}; Latentia does not support it")
+        refuse_score_options(arguments)
         super().__init__(**arguments)
         self.supports_quant_query_input = False  # Only the cache is FP8.
         vllm_config = get_current_vllm_config()
@@ -197,7 +207,7 @@ class LatentiaImpl(MLACommonImpl):
         layer: AttentionLayer,
     ) -> tuple[Tensor, Tensor]:
         step: LatentiaDecodeMetadata = attn_metadata.decode
-        step.plan_once()
+        step.plan()
         if isinstance(q, Tensor):
             q = q[..., : self.kv_lora_rank], q[..., self.kv_lora_rank :]
         scale = layer._k_scale if self._cache_has_scale else None
