@@ -49,4 +49,4 @@ def _allocate(size: int, device: torch.device) -> Tensor:
     # Sleep discards vLLM's memory pools, and the kernels need their counters to stay zero. PyTorch
     # routes only the current thread's allocations to a pool, so another thread's lie outside.
     with ThreadPoolExecutor(1) as thread:
-        return thread.submit(torch.empty, size, dtype=torch.uint8, device=device).result()
+        return thread.submit(lambda: torch.empty(size, dtype=torch.uint8, device=device)).result()
