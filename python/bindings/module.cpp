@@ -10,6 +10,7 @@ namespace latentia::python {
 void bind_dispatch(nb::module_& module);
 void bind_attention(nb::module_& module);
 void bind_indexer(nb::module_& module);
+void bind_compressor(nb::module_& module);
 void bind_serving(nb::module_& module);
 void bind_memory(nb::module_& module);
 void bind_bench(nb::module_& module);
@@ -45,6 +46,7 @@ NB_MODULE(_core, module) {  // NOLINT(performance-unnecessary-value-param)
   bind_dispatch(module);
   bind_attention(module);
   bind_indexer(module);
+  bind_compressor(module);
   bind_serving(module);
   bind_memory(module);
   bind_bench(module);

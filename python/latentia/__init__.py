@@ -8,6 +8,7 @@ from latentia._layers.phase_timer import PhaseTimer
 from latentia._layers.step import Step
 from latentia._layers.step_buffers import step_workspace_bytes
 from latentia._ops.attention import Attention, merge, workspace_bytes
+from latentia._ops.compressor import Compressor, list_compressed, list_window, rotate
 from latentia._ops.config import Config, IndexerConfig
 from latentia._ops.dispatch import KernelCheck, KernelReport, explain
 from latentia._ops.indexer import Indexer
@@ -25,6 +26,7 @@ __all__ = [
     "Attention",
     "Budget",
     "CacheSize",
+    "Compressor",
     "Config",
     "Error",
     "Indexer",
@@ -43,8 +45,11 @@ __all__ = [
     "Step",
     "StepInputs",
     "explain",
+    "list_compressed",
+    "list_window",
     "merge",
     "prefix_keys",
+    "rotate",
     "size_cache",
     "step_workspace_bytes",
     "workspace_bytes",

@@ -1,2 +1,2 @@
-latentia_sources(api arguments.cpp attention.cpp config.cpp explain.cpp faults.cpp indexer.cpp
-                 merge.cpp overlap.cpp self_check.cpp workspace.cpp)
+latentia_sources(api arguments.cpp attention.cpp compressor.cpp config.cpp explain.cpp faults.cpp
+                 indexer.cpp merge.cpp overlap.cpp self_check.cpp workspace.cpp)

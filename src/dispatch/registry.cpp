@@ -75,6 +75,13 @@ DeviceInfo Registry::info(Device device) const {
   return ops_for(device.type).info(device.index);
 }
 
+const CompressorOps& compressor_ops_for([[maybe_unused]] DeviceType type) {
+#ifdef LATENTIA_WITH_CUDA
+  if (type == DeviceType::cuda) return cuda_compressor_ops();
+#endif
+  return cpu_compressor_ops();
+}
+
 const Registry& builtin_registry() {
   static const Registry registry = collect_kernels();
   return registry;

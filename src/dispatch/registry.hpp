@@ -5,6 +5,7 @@
 #include <string_view>
 #include <vector>
 
+#include "backends/interface/compressor_ops.hpp"
 #include "backends/interface/device_ops.hpp"
 #include "backends/interface/indexer_kernel.hpp"
 #include "backends/interface/kernel.hpp"
@@ -31,6 +32,9 @@ struct Registry {
 };
 
 const Registry& builtin_registry();
+
+// For a type of device that `Registry::ops_for` accepts.
+const CompressorOps& compressor_ops_for(DeviceType type);
 
 template <class Entry>
 bool has_kernel(const std::vector<Entry>& entries, std::string_view name) {
