@@ -6,8 +6,18 @@ import pytest
 import torch
 
 import latentia as lt
-from latentia._tools.bench import analysis, baselines, cases, inputs, results, runner, workloads
+from latentia._tools.bench import (
+    analysis,
+    baselines,
+    cases,
+    inputs,
+    peers,
+    results,
+    runner,
+    workloads,
+)
 from latentia._tools.bench.cases import Case
+from latentia._tools.bench.peers.peer import Peer
 from latentia._tools.bench.results import Measurement, Rates, Result, Run
 from latentia._tools.cli import main
 
@@ -49,9 +59,13 @@ def save(path, times, device=H100):
 
 def test_every_gpu_case_has_peers_on_both_cards_and_on_no_other():
     selected = cases.select_cases(["decode", "prefill"], [], [])
-    selected += cases.select_cases(["sparse"], ["sparse"], [])
-    assert len(selected) == 27 + 9 + 5
-    trace = [441_842, *[0] * 31, 779_989 - 441_842, *[0] * 31]
+    selected += cases.select_cases(
+        ["sparse", "fp8"], ["sparse", "fp8-bandwidth", "fp8-compute"], []
+    )
+    selected += cases.select_cases(["indexer", "v4"], [], [])
+    assert len(selected) == 27 + 9 + 11 + 9 + 13 + 10
+    trace = [1] * 128
+    trace[0], trace[32], trace[64] = 441_842 - 31, 779_989 - 441_842 - 31, 1_889_536 - 779_989 - 63
     for case in selected:
         assert cases.recorded_peers(H100, case, trace)
         assert cases.recorded_peers("NVIDIA H200", case, trace)
@@ -79,6 +93,13 @@ def test_lengths():
             7 * 656 + 2176,
         ),
         ("operation=sparse,heads=1,q_len=2,kv_len=5", 2 * 10 * 1088, 2 * (5 * 576 + 2 * 1088)),
+        ("operation=v4,heads=1,q_len=2,kv_len=3,window=4", 4 * 512 * 14, 1024 * (5 + 3 + 2 * 2)),
+        ("operation=v4,heads=1,kv_len=70,top_k=9,cache=fp8_v4", 4 * 512 * 137, 137 * 584 + 2048),
+        (
+            "operation=indexer,heads=2,q_len=3,kv_len=6,top_k=4",
+            2 * 128 * 2 * (5 + 6),
+            6 * 132 + 3 * (2 * 132 + 4 * 4),
+        ),
         ("operation=prefill,heads=1,q_len=2,kv_len=5", 2 * 320 * (4 + 5), 2 * 7 * 320),
         ("operation=prefill,heads=1,q_len=5,kv_len=2", 2 * 320 * (1 + 2), 2 * 7 * 320),
         ("operation=prefill,heads=1,q_len=2,kv_len=5,causal=0", 2 * 320 * 10, 2 * 7 * 320),
@@ -96,6 +117,8 @@ def test_input_sets_pass_the_working_set_and_pages_are_shuffled(monkeypatch):
     case = Case(batch=2, heads=1, kv_len=40, lengths="ramp", page=4)
     workload = workloads.make_workload(case, inputs.RandomPool(torch.device("cpu")))
     assert len(workload.cache) == 11
+    sparse = replace(case, operation="sparse", top_k=10)  # It reads a quarter of its cache.
+    assert len(workloads.make_workload(sparse, inputs.RandomPool(torch.device("cpu"))).cache) == 40
     pages = workload.block_table[workload.block_table >= 0].tolist()
     assert sorted(pages) == list(range(20)) != pages
 
@@ -147,6 +170,76 @@ def test_a_wrong_output_fails_its_case_alone(bench, monkeypatch, damage, cause):
     assert cause in wrong["note"]
 
 
+@pytest.mark.parametrize("device", DEVICES)
+@pytest.mark.parametrize("suite", ["sparse", "indexer", "v4"])
+def test_small_copies_of_the_listed_cases_pass_their_checks(bench, monkeypatch, suite, device):
+    def shrunk(case):
+        most = {"batch": 2, "heads": 16, "q_len": 3, "kv_len": 100, "top_k": 64, "window": 64}
+        sizes = {name: min(getattr(case, name), size) for name, size in most.items()}
+        return replace(case, name="small", base="", **sizes)
+
+    listed = (case for case in cases.listed_cases() if case.lengths != "trace")
+    small = list(dict.fromkeys(map(shrunk, listed)))
+    monkeypatch.setattr(cases, "listed_cases", lambda: small)
+    status, out, error = bench("--device", device, "--suite", suite, "--all-kernels", "--json")
+    assert status == 0, error
+    for result in json.loads(out)["results"]:
+        assert result["status"] == "ok"
+        assert result["measurement"]["kernel"] in result["measurement"]["kernels"]
+
+
+def take_a_key_left_out(picks):
+    picks[-1, 0] = min(set(range(90)) - set(picks[-1].tolist()))
+
+
+@pytest.mark.parametrize(
+    ("damage", "cause"),
+    [
+        (take_a_key_left_out, "left out a key"),
+        (lambda picks: picks[0, :1].copy_(picks[0, 1]), "twice"),
+        (lambda picks: picks[0, :1].fill_(-1), "too few"),
+        (lambda picks: picks[0, :1].fill_(89), "does not see"),
+    ],
+)
+def test_wrong_picks_fail_an_indexer_case(bench, monkeypatch, damage, cause):
+    select = lt.Indexer.select
+    monkeypatch.setattr(lt.Indexer, "select", lambda *a, **k: damage(select(*a, **k)))
+    shape = "operation=indexer,heads=4,q_len=2,kv_len=90,top_k=8"
+    status, _, error = bench("--device", "cpu", "--shape", shape)
+    assert status == 1
+    assert cause in error
+
+
+@pytest.mark.parametrize("option", ["sinks", "extra"])
+def test_a_v4_case_fails_if_an_option_is_ignored(bench, monkeypatch, option):
+    sparse = lt.Attention.sparse
+    monkeypatch.setattr(lt.Attention, "sparse", lambda *a, **k: sparse(*a, **k | {option: None}))
+    status, _, error = bench(
+        "--device", "cpu", "--shape", "operation=v4,heads=2,kv_len=64,cache=fp8_v4"
+    )
+    assert status == 1
+    assert "relative error" in error
+
+
+def test_a_peer_gets_its_best_right_time_or_a_note(monkeypatch):
+    pool = inputs.RandomPool(torch.device("cpu"))
+    workload = workloads.make_workload(cases.parse_shape(DECODE), pool)
+    right = workload.calls(workload.attention())[-1]()[0]
+    ways = [
+        Peer("good", lambda: [lambda: right]),
+        Peer("good", lambda: [lambda: right[None]]),
+        Peer("good", lambda: [lambda: right * 2]),
+        Peer("wrong", lambda: [lambda: right * 1.05]),
+        Peer("absent", lambda: __import__("no_such_library")),
+    ]
+    times = iter([2.0, 3.0, 1.0])
+    monkeypatch.setattr(peers, "_peers", lambda _: ways)
+    monkeypatch.setattr(peers, "time_calls", lambda *_: next(times))
+    timed, failures = peers.time_peers(workload, 1)
+    assert (timed, list(failures)) == ({"good": 2.0}, ["wrong", "absent"])
+    assert "relative error" in str(failures["wrong"])
+
+
 def test_a_variant_has_one_base_of_its_own_operation():
     variants = [case for case in cases.listed_cases() if case.base]
     assert len({case.name for case in variants}) == len(variants)
@@ -175,7 +268,32 @@ def test_flashinfer_is_checked_and_timed(bench):
     )
     (result,) = json.loads(out)["results"]
     assert (status, result["note"]) == (0, "")
-    assert list(result["measurement"]["live_peers"]) == ["FlashInfer"]
+    assert "FlashInfer" in result["measurement"]["live_peers"]
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize(
+    ("shape", "names"),
+    [
+        ("batch=3,q_len=2,kv_len=90,lengths=ramp", {"FlashMLA", "FlashAttention-3"}),
+        ("batch=3,q_len=2,kv_len=90,cache=fp8", {"FlashMLA"}),
+        (PREFILL, {"FlashAttention-3"}),
+        ("operation=sparse,q_len=2,kv_len=512,top_k=128", {"FlashMLA", "FlashAttention-3"}),
+        ("operation=sparse,batch=2,kv_len=512,top_k=128,cache=fp8_block", {"FlashMLA"}),
+        ("operation=v4,q_len=2,kv_len=512,top_k=128", {"FlashMLA"}),
+        ("operation=v4,batch=2,kv_len=512,top_k=128,cache=fp8_v4", {"FlashMLA"}),
+        ("operation=indexer,batch=2,heads=64,q_len=2,kv_len=4096", {"DeepGEMM + top-k"}),
+        ("operation=indexer,heads=64,q_len=128,kv_len=4096", {"DeepGEMM + top-k"}),
+    ],
+)
+def test_vllms_kernels_are_checked_and_timed(bench, shape, names):
+    pytest.importorskip("vllm.third_party.flashmla.flash_mla_interface")
+    if torch.cuda.get_device_capability() != (9, 0):
+        pytest.skip("these kernels are Hopper's")
+    status, out, _ = bench("--device", "cuda", "--shape", shape, "--peers", "--json")
+    (result,) = json.loads(out)["results"]
+    assert status == 0
+    assert names <= set(result["measurement"]["live_peers"]), result["note"]
 
 
 def test_trace_cases_need_a_trace(bench, tmp_path):
@@ -194,9 +312,12 @@ def test_trace_cases_need_a_trace(bench, tmp_path):
 
 def test_means_markdown_and_chart_of_saved_runs(bench, tmp_path):
     first = save(tmp_path / "a.json", {listed("decode", "single-1k"): 10.9 / 4})
-    second = save(tmp_path / "b.json", {listed("decode", "single-8k"): 18.4})
+    second = save(tmp_path / "b.json", {listed("decode", "single-8k"): 18.3})
     out = bench("--load", first, second, "--markdown")[1]
-    assert "| single-8k | some_kernel | 18.4 | 5.0 | 54.3 | 54 | 25.3 | 18.4 | 22.5 | 1.00 |" in out
+    assert (
+        "| single-8k | some_kernel | 18.3 | 5.0 | 54.6 | 55 | 25.3 | 18.4 | 22.5 | 18.3 | 1.00 |"
+        in out
+    )
     assert "| latency | 2 of 7 (partial) | 2.00 |" in out
 
     pytest.importorskip("matplotlib")
@@ -256,6 +377,8 @@ def test_a_damaged_run_is_refused(bench, tmp_path, before, after, cause):
         (["--case", "nothing"], "no case has the name 'nothing'"),
         (["--shape", "size=1"], "no field 'size'"),
         (["--shape", "top_k=5"], "needs operation=sparse"),
+        (["--shape", "operation=sparse,window=5"], "window needs operation=v4"),
+        (["--shape", "operation=indexer,causal=0"], "always causal"),
         (["--shape", "tree=1,q_len=65"], "at most 64"),
         (["--peers"], "needs a GPU"),
         (["--shape", "batch=0"], "batch is '0'"),

@@ -10,7 +10,7 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.nn.functional import pad, scaled_dot_product_attention
 
 from latentia._tools.bench.timing import Call
-from latentia._tools.bench.workloads.base import Workload
+from latentia._tools.bench.workloads.base import AttentionWorkload, Workload
 from latentia._tools.bench.workloads.decode import DecodeWorkload
 from latentia._tools.bench.workloads.prefill import PrefillWorkload, expanded_keys
 
@@ -22,10 +22,15 @@ def baselines(workload: Workload) -> Iterator[Baseline]:
     """Those that can express the case: equal lengths, and a mask that PyTorch aligns as we do."""
     case = workload.case
     on_cpu = workload.device.type == "cpu"
+    if (
+        case.lengths != "same"
+        or case.top_k
+        or case.cache != "native"
+        or not isinstance(workload, AttentionWorkload)
+    ):
+        return
     # Without bfloat16 instructions, converting first is PyTorch's faster form.
     dtypes = {"": workload.config.dtype, ", float32": torch.float32}
-    if case.lengths != "same" or case.operation == "sparse" or case.cache != "native":
-        return
     if isinstance(workload, DecodeWorkload):
         if on_cpu and (case.q_len == 1 or not case.causal):
             for suffix, dtype in dtypes.items():

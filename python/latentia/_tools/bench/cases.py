@@ -9,21 +9,26 @@ from typing import Any
 
 from latentia._core import Error
 
-# The keys in the first 32 and 64 requests of the trace on which the peers were timed.
-_RECORDED_TRACE_KEYS = {32: 441_842, 64: 779_989}
+# The keys in the first 32, 64 and 128 requests of the trace on which the peers were timed.
+_RECORDED_TRACE_KEYS = {32: 441_842, 64: 779_989, 128: 1_889_536}
 _MOST_ROWS = 2**27  # 144 GiB of cache in each input set.
 _SKEW = 128
-_SIZES = ("batch", "heads", "q_len", "kv_len", "page", "top_k")
+_SIZES = ("batch", "heads", "q_len", "kv_len", "page", "top_k", "window")
 _FLAGS = ("causal", "tree", "invariant")
 _CHOICES = {
-    "operation": ("decode", "prefill", "sparse"),
+    "operation": ("decode", "prefill", "sparse", "indexer", "v4"),
     "lengths": ("same", "ramp", "skew", "trace"),
-    "cache": ("native", "fp8", "fp8_block"),
+    "cache": ("native", "fp8", "fp8_block", "fp8_v4"),
     **dict.fromkeys(_FLAGS, ("0", "1")),
 }
-_DEFAULT_TOP_K = 2048
+# The fields that only some operations have, with their defaults.
+_OWN_FIELDS = {
+    "sparse": {"top_k": "2048"},
+    "indexer": {"top_k": "2048"},
+    "v4": {"top_k": "512", "window": "128"},
+}
 
-SUITES = ("decode", "prefill", "fp8", "tree", "invariant", "sparse", "cpu")
+SUITES = ("decode", "prefill", "fp8", "tree", "invariant", "sparse", "indexer", "v4", "cpu")
 
 _FEW_HEADS = ("tp8-bulk", "tp8-ragged", "kimi-tp8", "trace-tp8")
 _DECODE_GROUPS = ("bandwidth", "compute", "latency", "pages")
@@ -55,6 +60,8 @@ class Case:
     page: int = 64
     causal: bool = True
     top_k: int = 0
+    window: int = 0
+    """In DeepSeek-V4, the latest tokens. `kv_len` and `top_k` then count compressed rows."""
     cache: str = "native"
     tree: bool = False
     invariant: bool = False
@@ -62,9 +69,10 @@ class Case:
     """The name of the listed case that this one varies."""
 
     def key_lengths(self, trace: Sequence[int] = ()) -> list[int]:
-        if self.lengths != "trace":
-            return self._spread(self.kv_len)
-        return list(trace[: self.batch])
+        lengths = trace[: self.batch] if self.lengths == "trace" else self._spread(self.kv_len)
+        # The indexer's queries are among its keys.
+        least = self.q_len if self.operation == "indexer" else 0
+        return [max(length, least) for length in lengths]
 
     def query_lengths(self) -> list[int]:
         if self.operation != "prefill":
@@ -80,10 +88,12 @@ class Case:
     def named_by_shape(self) -> "Case":
         if (rows := self.batch * max(self.q_len, self.kv_len)) > _MOST_ROWS:
             raise Error(f"batch times length is {rows:,}; it must fit in {_MOST_ROWS:,} rows")
-        parts = [f"b{self.batch}", f"h{self.heads}", f"q{self.q_len}", f"k{self.kv_len}"]
+        parts = ["indexer"] * (self.operation == "indexer")
+        parts += [f"b{self.batch}", f"h{self.heads}", f"q{self.q_len}", f"k{self.kv_len}"]
         parts += [self.lengths] * (self.lengths != "same")
         parts += [f"page{self.page}"] * (self.page != Case.page)
         parts += [f"top{self.top_k}"] if self.top_k else ["unmasked"] * (not self.causal)
+        parts += [f"window{self.window}"] * (self.window > 0)
         parts += [self.cache] * (self.cache != Case.cache)
         parts += ["tree"] * self.tree + ["invariant"] * self.invariant
         return replace(self, group=f"custom-{self.operation}", name="-".join(parts))
@@ -152,11 +162,19 @@ def parse_shape(text: str) -> Case:
     if fields.get("operation") == "prefill":
         fields.setdefault("q_len", fields.get("kv_len", str(Case.kv_len)))
         fields.setdefault("kv_len", fields["q_len"])
-    if fields.get("operation") == "sparse":
-        fields = {"top_k": str(_DEFAULT_TOP_K), **fields, "causal": "0"}
-    elif "top_k" in fields:
-        raise Error("top_k needs operation=sparse")
-    case = _case(fields)
+    operation = fields.get("operation", "decode")
+    own = _OWN_FIELDS.get(operation, {})
+    for key in ("top_k", "window"):
+        if key in fields and key not in own:
+            takers = " or ".join(name for name, taken in _OWN_FIELDS.items() if key in taken)
+            raise Error(f"{key} needs operation={takers}")
+    if operation == "indexer":
+        if fields.get("causal") == "0" or fields.get("invariant") == "1":
+            raise Error("the indexer is always causal, and has no invariant mode to turn on")
+        fields.setdefault("cache", "fp8")
+    elif own:
+        fields["causal"] = "0"
+    case = _case(own | fields)
     if case.tree and (case.operation != "decode" or not case.causal or case.q_len > 64):
         raise Error("a tree needs a causal decode with a q_len of at most 64")
     return case.named_by_shape()

@@ -14,6 +14,7 @@ from latentia._tools.bench.workloads.base import Workload
 from latentia._tools.bench.workloads.decode import DecodeWorkload
 
 _REPEATS = 3
+_FP8_SPEEDUP = 2  # The tensor cores' nominal rate in FP8 over that in bfloat16.
 
 
 def _read_time(vectors: Iterable[Tensor], device: torch.device) -> float:
@@ -42,7 +43,10 @@ def measure_rates(pool: RandomPool) -> Rates:
 
 
 def floor_microseconds(workload: Workload, rates: Rates) -> float:
-    times = [workload.bytes_moved / rates.read_gb_per_s / 1e3, workload.flops / rates.tflops / 1e6]
+    case, tflops = workload.case, rates.tflops
+    if case.operation == "indexer" and case.cache == "fp8" and workload.device.type == "cuda":
+        tflops *= _FP8_SPEEDUP
+    times = [workload.bytes_moved / rates.read_gb_per_s / 1e3, workload.flops / tflops / 1e6]
     if isinstance(workload, DecodeWorkload):
         caches = workload.cache.flatten(1).view(torch.uint8)[:, : workload.cache_bytes // 16 * 16]
         times.append(_read_time(caches, workload.device))

@@ -14,6 +14,8 @@ from latentia._core import Error
 from latentia._tools.bench.cases import Case
 
 VERSION = 1
+# Version 1 has gained these fields, so an earlier file may lack them.
+_LATER_FIELDS = {"window": 0}
 
 
 @dataclass(frozen=True)
@@ -118,7 +120,7 @@ def _parse(kind: Any, value: Any, where: str) -> Any:
     if origin is dict and isinstance(value, dict):
         return {key: _parse(arguments[1], item, f"{where}.{key}") for key, item in value.items()}
     if isinstance(kind, type) and dataclasses.is_dataclass(kind) and isinstance(value, dict):
-        hints = typing.get_type_hints(kind).items()
+        hints, value = typing.get_type_hints(kind).items(), _LATER_FIELDS | value
         return kind(**{key: _parse(hint, value.get(key), f"{where}.{key}") for key, hint in hints})
     if kind is float and type(value) in (int, float):
         # All but the error are times or rates, which are divided by.

@@ -9,11 +9,11 @@ from pathlib import Path
 import torch
 
 import latentia as lt
-from latentia._tools.bench import flashinfer
 from latentia._tools.bench.baselines import baselines
 from latentia._tools.bench.cases import Case, base_of, recorded_peers
 from latentia._tools.bench.floor import floor_microseconds, measure_rates
 from latentia._tools.bench.inputs import RandomPool
+from latentia._tools.bench.peers import time_peers
 from latentia._tools.bench.results import Measurement, Result, Run
 from latentia._tools.bench.timing import DEFAULT_REPEATS, Call, time_calls, time_on_host
 from latentia._tools.bench.verify import Mismatch
@@ -45,7 +45,7 @@ def _device_name(device: torch.device) -> str:
 
 
 def _first_line(error: Exception) -> str:
-    return str(error).partition("\n")[0]
+    return str(error).partition("\n")[0] or type(error).__name__
 
 
 class Runner:
@@ -138,14 +138,8 @@ class Runner:
         return failures
 
     def _time_peers(self, workload: Workload, measurement: Measurement) -> list[str]:
-        if isinstance(workload, DecodeWorkload) and flashinfer.can_run(workload):
-            try:
-                calls = flashinfer.calls(workload)
-                timed = workload.measure_calls(flashinfer.NAME, calls, self._options.repeats)
-                measurement.live_peers[timed.kernel] = timed.microseconds
-            except (*_FAILURES, ImportError, ValueError) as error:
-                return [f"{flashinfer.NAME} was not timed: {_first_line(error)}"]
-        return []
+        measurement.live_peers, failures = time_peers(workload, self._options.repeats)
+        return [f"{name} was not timed: {_first_line(error)}" for name, error in failures.items()]
 
     def _time_baselines(self, workload: Workload, measurement: Measurement) -> list[str]:
         notes = []

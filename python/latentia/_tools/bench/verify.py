@@ -8,7 +8,7 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-_TOLERANCE = 0.005
+TOLERANCE = 0.005
 
 
 class Mismatch(Exception):
@@ -45,22 +45,28 @@ def exact_attention(
     return out.view(*shape, -1).transpose(0, 1), scores.logsumexp(-1).view(shape).T
 
 
-def worst_error(kernel: str, out: Tensor, lse: Tensor, samples: Iterable[Sample]) -> float:
+def worst_error(kernel: str, out: Tensor, samples: Iterable[Sample], tolerance: float) -> float:
     """The largest relative error of a sampled token. Past the tolerance it is a `Mismatch`."""
-    if out.isnan().any() or lse.isnan().any():
+    if out.isnan().any():
         raise Mismatch(f"{kernel} left NaN in its output")
     worst = 0.0
     for sample in samples:
         difference = out[sample.tokens, sample.heads] - sample.out
         scale = sample.out.norm(dim=(1, 2)).clamp(min=1e-30)
         error = float((difference.norm(dim=(1, 2)) / scale).max())
-        if not error <= _TOLERANCE:
+        if not error <= tolerance:
             raise Mismatch(
                 f"{kernel} has a relative error of {error:.3g} in request {sample.request}; "
-                f"the limit is {_TOLERANCE}"
+                f"the limit is {tolerance}"
             )
+        worst = max(worst, error)
+    return worst
+
+
+def check_lse(kernel: str, lse: Tensor, samples: Iterable[Sample]) -> None:
+    if lse.isnan().any():
+        raise Mismatch(f"{kernel} left NaN in its LSE")
+    for sample in samples:
         found = lse[sample.tokens, sample.heads].double()
         if not torch.allclose(found, sample.lse, rtol=1e-4, atol=2e-3):
             raise Mismatch(f"{kernel} has a wrong LSE in request {sample.request}")
-        worst = max(worst, error)
-    return worst

@@ -9,7 +9,7 @@ from typing import Any
 import torch
 
 import latentia as lt
-from latentia._tools.bench import analysis, cases, flashinfer, plot, report, results
+from latentia._tools.bench import analysis, cases, peers, plot, report, results
 from latentia._tools.bench.cases import Case
 from latentia._tools.bench.results import Run
 from latentia._tools.bench.runner import Options, Runner
@@ -59,7 +59,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     how(
         "--peers",
         action="store_true",
-        help="also check and time FlashInfer's decode",
+        help="also check and time the kernels of vLLM and FlashInfer",
     )
     how("--no-baselines", action="store_true", help="leave out cuDNN and plain PyTorch")
     how("--threads", type=positive_int, metavar="N", help="CPU threads (default: PyTorch's)")
@@ -114,7 +114,7 @@ def _measure(arguments: argparse.Namespace, earlier: Run | None) -> Run:
     selected, overheads = _select(arguments, device)
     _check_backend(arguments.backend, device)
     if arguments.peers:
-        flashinfer.require_runnable(device)
+        peers.require_runnable(device)
     if arguments.threads:
         torch.set_num_threads(arguments.threads)
     needed = max((case.batch for case in selected if case.lengths == "trace"), default=1)

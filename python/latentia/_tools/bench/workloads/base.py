@@ -1,11 +1,13 @@
-"""What all workloads share: the config, the outputs, and checking and timing a call."""
+"""What all workloads share: sets of inputs, and checking and timing a call."""
 
 import itertools
 import math
 from abc import ABC, abstractmethod
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
+from types import MappingProxyType
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -14,7 +16,14 @@ import latentia as lt
 from latentia._tools.bench.cases import Case
 from latentia._tools.bench.inputs import RandomPool, count_sets
 from latentia._tools.bench.timing import DEFAULT_REPEATS, Call, time_calls
-from latentia._tools.bench.verify import Sample, exact_attention, pick_indices, worst_error
+from latentia._tools.bench.verify import (
+    TOLERANCE,
+    Sample,
+    check_lse,
+    exact_attention,
+    pick_indices,
+    worst_error,
+)
 
 _DEEPSEEK_V3_SCALE = 0.135234
 _SAMPLED_REQUESTS = 6
@@ -31,11 +40,72 @@ class Timed:
 class Workload(ABC):
     """Several sets of inputs of one shape, together too large for the device's caches."""
 
+    out: Tensor
+    """Latentia's output for each set."""
     flops: int
     bytes_moved: int
     """Each input once and each output once."""
-    out: Tensor
+
+    def __init__(self, case: Case, device: torch.device, trace: Sequence[int]) -> None:
+        self.case = case
+        self.device = device
+        self.query_lengths = case.query_lengths()
+        self.key_lengths = case.key_lengths(trace)
+        self.tokens = sum(self.query_lengths)
+        self.keys = sum(self.key_lengths)
+        self.q_indptr = self._indptr(self.query_lengths)
+        self.kv_lens = torch.tensor(self.key_lengths, dtype=torch.int32, device=device)
+
+    @abstractmethod
+    def eligible_kernels(self) -> list[str]:
+        """All that can run the case, but for the reference, which is far too slow to time."""
+
+    @abstractmethod
+    def measure(
+        self, backend: str = "auto", repeats: int = DEFAULT_REPEATS, rest: bool = True
+    ) -> Timed:
+        """Checks a back end's or kernel's output, times it, and checks the timed output too."""
+
+    @abstractmethod
+    def check_output(self, name: str, out: Tensor, tolerance: float) -> float:
+        """The error of a result for the last set. Past the tolerance it is a `Mismatch`."""
+
+    @abstractmethod
+    def _poison(self) -> None:
+        """Spoils the last set's outputs, so that a call that writes nothing fails its check."""
+
+    def _check(self, kernel: str) -> float:
+        return self.check_output(kernel, self.out[-1], TOLERANCE)
+
+    def _measure_calls(
+        self, name: str, calls: Sequence[Call], repeats: int, rest: bool, check_faults: Call
+    ) -> Timed:
+        self._poison()
+        calls[-1]()
+        check_faults()
+        error = self._check(name)
+        self._poison()
+        microseconds = time_calls(calls, self.device, repeats, rest)
+        check_faults()
+        return Timed(name, microseconds, max(error, self._check(name)))
+
+    def _indptr(self, lengths: Sequence[int]) -> Tensor:
+        offsets = [0, *itertools.accumulate(lengths)]
+        return torch.tensor(offsets, dtype=torch.int32, device=self.device)
+
+    def _sampled_rows(self) -> Iterator[tuple[int, Tensor]]:
+        """The requests to check, each with some of its query tokens."""
+        longest = self.key_lengths.index(max(self.key_lengths))
+        for request in pick_indices(self.case.batch, _SAMPLED_REQUESTS, longest):
+            rows = pick_indices(self.query_lengths[request], _SAMPLED_TOKENS)
+            yield request, torch.tensor(rows, device=self.device)
+
+
+class AttentionWorkload(Workload):
     lse: Tensor
+    _config_changes: Mapping[str, Any] = MappingProxyType({})
+    _call: str
+    """The method of `Attention` that is timed."""
 
     def __init__(
         self,
@@ -44,12 +114,7 @@ class Workload(ABC):
         base_config: lt.Config | None = None,
         trace: Sequence[int] = (),
     ) -> None:
-        self.case = case
-        self.device = pool.device
-        self.query_lengths = case.query_lengths()
-        self.key_lengths = case.key_lengths(trace)
-        self.tokens = sum(self.query_lengths)
-        self.keys = sum(self.key_lengths)
+        super().__init__(case, pool.device, trace)
         base = base_config or lt.Config(heads=case.heads, softmax_scale=_DEEPSEEK_V3_SCALE)
         self.config = replace(
             base,
@@ -60,8 +125,8 @@ class Workload(ABC):
             max_batch=max(base.max_batch, case.batch),
             max_tokens=max(base.max_tokens, self.tokens),
             max_context=max(base.max_context, *self.key_lengths),
+            **self._config_changes,
         )
-        self.q_indptr = self._indptr(self.query_lengths)
         self._make_inputs(pool)
 
     @abstractmethod
@@ -81,48 +146,25 @@ class Workload(ABC):
         return lt.Attention(self.config, self.device, decode_backend=backend)
 
     def eligible_kernels(self) -> list[str]:
-        """All that can run the case, but for the reference, which is far too slow to time."""
         reports = lt.explain(
-            self.config, self.device, requests=self.case.batch, max_q_len=self.case.q_len
+            self.config, self.device, self.case.batch, self.case.q_len, operations=[self._call]
         )
         return [
             report.name
             for report in reports
-            if (report.operation == "prefill") == (self.case.operation == "prefill")
-            and report.verdict != "unsupported"
-            and report.backend != "reference"
+            if report.verdict != "unsupported" and report.backend != "reference"
         ]
 
     def measure(
         self, backend: str = "auto", repeats: int = DEFAULT_REPEATS, rest: bool = True
     ) -> Timed:
-        """Checks a back end's or kernel's output, times it, and checks the timed output too."""
         attention = self.attention(backend)
         calls = self.calls(attention)
-        kernel = str(getattr(attention, f"{self.case.operation}_kernel"))
-        return self.measure_calls(kernel, calls, repeats, rest, attention.check)
+        kernel = str(getattr(attention, f"{self._call}_kernel"))
+        return self._measure_calls(kernel, calls, repeats, rest, attention.check)
 
-    def measure_calls(
-        self,
-        name: str,
-        calls: Sequence[Call],
-        repeats: int,
-        rest: bool = True,
-        check_faults: Call = lambda: None,
-    ) -> Timed:
-        """The same for any calls that write `out` and `lse`, one for each set."""
-        self._poison()
-        calls[-1]()
-        check_faults()
-        error = self._check(name)
-        self._poison()
-        microseconds = time_calls(calls, self.device, repeats, rest)
-        check_faults()
-        return Timed(name, microseconds, max(error, self._check(name)))
-
-    def _indptr(self, lengths: Sequence[int]) -> Tensor:
-        offsets = [0, *itertools.accumulate(lengths)]
-        return torch.tensor(offsets, dtype=torch.int32, device=self.device)
+    def check_output(self, name: str, out: Tensor, tolerance: float) -> float:
+        return worst_error(name, out.reshape(self.out.shape[1:]), self._expected, tolerance)
 
     def _take(
         self,
@@ -130,11 +172,14 @@ class Workload(ABC):
         shapes: Sequence[Sequence[int]],
         value_dim: int,
         sets: range,
-        other_bytes: int = 0,
+        set_bytes: int | None = None,
     ) -> list[Tensor]:
-        """Takes the inputs, in a number of sets from `sets`, and makes each set's outputs."""
+        """Takes the inputs, in a number of sets from `sets`, and makes each set's outputs.
+
+        `set_bytes` is what one call reads, if that is not all of `shapes`.
+        """
         dtype = self.config.dtype
-        set_bytes = sum(map(math.prod, shapes)) * dtype.itemsize + other_bytes
+        set_bytes = set_bytes or sum(map(math.prod, shapes)) * dtype.itemsize
         count = count_sets(set_bytes, sets)
         inputs = pool.take(count, shapes, dtype)
         rows = (count, self.tokens, self.case.heads)
@@ -153,11 +198,7 @@ class Workload(ABC):
         return torch.arange(keys, device=self.device) > last_visible[:, None]
 
     def _samples(self) -> Iterator[Sample]:
-        longest = self.key_lengths.index(max(self.key_lengths))
-        for request in pick_indices(self.case.batch, _SAMPLED_REQUESTS, longest):
-            rows = torch.tensor(
-                pick_indices(self.query_lengths[request], _SAMPLED_TOKENS), device=self.device
-            )
+        for request, rows in self._sampled_rows():
             tokens = rows + self.q_indptr[request]
             heads, queries, keys, values = self._last_set(request, tokens)
             hidden = self._hidden(request, rows)
@@ -169,4 +210,6 @@ class Workload(ABC):
         return list(self._samples())
 
     def _check(self, kernel: str) -> float:
-        return worst_error(kernel, self.out[-1], self.lse[-1], self._expected)
+        error = super()._check(kernel)
+        check_lse(kernel, self.lse[-1], self._expected)
+        return error

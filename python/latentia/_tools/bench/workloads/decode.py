@@ -11,11 +11,12 @@ from torch import Tensor
 import latentia as lt
 from latentia._tools.bench.inputs import RandomPool
 from latentia._tools.bench.timing import Call
-from latentia._tools.bench.workloads.base import Workload
+from latentia._tools.bench.workloads.base import AttentionWorkload
+from latentia._tools.bench.workloads.paging import count_pages, shuffled_table
 from latentia._tools.cache_values import cache_values
 
 _FP8_SCALE = 0.02
-_DECODE_SETS = range(4, 257)
+DECODE_SETS = range(4, 257)
 
 
 def _binary_tree(tokens: int) -> list[int]:
@@ -26,40 +27,39 @@ def _binary_tree(tokens: int) -> list[int]:
     return [ctypes.c_int64(mask).value for mask in masks]
 
 
-class DecodeWorkload(Workload):
+class DecodeWorkload(AttentionWorkload):
+    _call = "decode"
+
     def _make_inputs(self, pool: RandomPool) -> None:
         case, config = self.case, self.config
+        self.block_table = shuffled_table(self.key_lengths, case.page, self.device)
+        pairs, keys_read = self._choose_keys()
         row = config.latent_dim + config.rope_dim
-        page_counts = [-(-length // case.page) for length in self.key_lengths]
-        pages = sum(page_counts)
+        row_values = row + config.latent_dim
+        self.flops = 2 * pairs * config.heads * row_values
+        self.cache_bytes = keys_read * config.cache_row_bytes
+        channel_bytes = self.tokens * config.heads * config.dtype.itemsize
+        self.bytes_moved = self.cache_bytes + channel_bytes * row_values
+
+        pages = count_pages(self.key_lengths, case.page)
         shapes = [(self.tokens, case.heads, row), (pages, case.page, row)]
+        sizes = config.latent_dim, DECODE_SETS, self.cache_bytes + channel_bytes * row
         self.scale = None
         if config.cache_format == "native":
-            self.q, self.cache = self._take(pool, shapes, config.latent_dim, _DECODE_SETS)
+            self.q, self.cache = self._take(pool, shapes, *sizes)
         else:
             if config.cache_format == "fp8":
                 self.scale = torch.tensor(_FP8_SCALE, device=self.device)
             cache = self._quantised(*pool.take(1, shapes[1:], config.dtype))
-            (self.q,) = self._take(pool, shapes[:1], config.latent_dim, _DECODE_SETS, cache.nbytes)
+            (self.q,) = self._take(pool, shapes[:1], *sizes)
             self.cache = cache.repeat(len(self.q), 1, 1, 1)
-        self.kv_lens = torch.tensor(self.key_lengths, dtype=torch.int32, device=self.device)
-        columns = torch.arange(max(page_counts), device=self.device)
-        used = columns * case.page < self.kv_lens[:, None]
-        generator = torch.Generator(self.device).manual_seed(0)
-        order = torch.randperm(pages, dtype=torch.int32, device=self.device, generator=generator)
-        self.block_table = torch.full_like(used, -1, dtype=torch.int32).masked_scatter_(used, order)
         self.tree_mask = None
         if case.tree:
             self.tree_mask = torch.tensor(_binary_tree(case.q_len) * case.batch, device=self.device)
-        self._count_work(self.keys * case.q_len, self.keys)
 
-    def _count_work(self, pairs: int, keys_read: int) -> None:
-        config = self.config
-        row_values = 2 * config.latent_dim + config.rope_dim
-        self.flops = 2 * pairs * config.heads * row_values
-        self.cache_bytes = keys_read * config.cache_row_bytes
-        query_bytes = self.tokens * config.heads * row_values * config.dtype.itemsize
-        self.bytes_moved = self.cache_bytes + query_bytes
+    def _choose_keys(self) -> tuple[int, int]:
+        """The pairs of a query token and a key, and the distinct keys among them."""
+        return self.keys * self.case.q_len, self.keys
 
     def _quantised(self, values: Tensor) -> Tensor:
         writer = lt.Attention(replace(self.config, max_batch=1, max_tokens=1), self.device)

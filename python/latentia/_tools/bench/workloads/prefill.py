@@ -9,7 +9,7 @@ import latentia as lt
 from latentia._tools.bench.inputs import RandomPool
 from latentia._tools.bench.timing import Call
 from latentia._tools.bench.verify import pick_indices
-from latentia._tools.bench.workloads.base import Workload
+from latentia._tools.bench.workloads.base import AttentionWorkload
 
 _SAMPLED_HEADS = 4
 
@@ -21,7 +21,9 @@ def _unmasked_pairs(queries: int, keys: int, causal: bool) -> int:
     return rows * keys - rows * (rows - 1) // 2
 
 
-class PrefillWorkload(Workload):
+class PrefillWorkload(AttentionWorkload):
+    _call = "prefill"
+
     def _make_inputs(self, pool: RandomPool) -> None:
         heads, config = self.case.heads, self.config
         key_dim = config.nope_dim + config.rope_dim

@@ -1,34 +1,25 @@
-"""FlashInfer's MLA decode on a workload's own inputs, to be timed in the same run."""
+"""FlashInfer's MLA decode."""
 
-import importlib.util
+from collections.abc import Iterator
 from functools import partial
 
 import torch
+from torch import Tensor
 from torch.nn.functional import pad
 
-from latentia._core import Error
-from latentia._tools.bench.timing import Call
+from latentia._tools.bench.peers.peer import Peer, PeerCall
+from latentia._tools.bench.workloads.base import Workload
 from latentia._tools.bench.workloads.decode import DecodeWorkload
 
-NAME = "FlashInfer"
 _WORKSPACE_BYTES = 128 * 2**20
 
 
-def require_runnable(device: torch.device) -> None:
-    if device.type != "cuda":
-        raise Error(f"--peers times {NAME}, which needs a GPU")
-    if importlib.util.find_spec("flashinfer") is None:
-        raise Error(f"--peers needs {NAME}: install latentia[peers]")
+def peers(workload: Workload) -> Iterator[Peer]:
+    if type(workload) is DecodeWorkload and workload.case.cache == "native":
+        yield Peer("FlashInfer", partial(_calls, workload))
 
 
-def can_run(workload: DecodeWorkload) -> bool:
-    case = workload.case
-    return (
-        case.operation == "decode" and case.cache == "native" and not (case.tree or case.invariant)
-    )
-
-
-def calls(workload: DecodeWorkload) -> list[Call]:
+def _calls(workload: DecodeWorkload) -> list[PeerCall]:
     """Plans, which compiles its kernel the first time, and returns one call for each set."""
     from flashinfer.mla import BatchMLAPagedAttentionWrapper, MLAPlanMetadata
 
@@ -51,6 +42,14 @@ def calls(workload: DecodeWorkload) -> list[Call]:
         kv_data_type=config.dtype,
         lse_mode="basee",
     )
-    run = partial(wrapper.run, return_lse=True, return_lse_base_on_e=True)
+
+    def call(q: Tensor, cache: Tensor, out: Tensor, lse: Tensor) -> Tensor:
+        wrapper.run(
+            query=q, kv_cache=cache, out=out, lse=lse, return_lse=True, return_lse_base_on_e=True
+        )
+        return out
+
+    # It writes where Latentia did, and the check must not pass on what Latentia left there.
+    workload.out[-1].fill_(torch.nan)
     sets = zip(workload.q, workload.cache, workload.out, workload.lse, strict=True)
-    return [partial(run, query=q, kv_cache=cache, out=out, lse=lse) for q, cache, out, lse in sets]
+    return [partial(call, *tensors) for tensors in sets]
