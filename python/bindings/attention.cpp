@@ -8,6 +8,7 @@
 #include "api/arguments.hpp"
 #include "calls.hpp"
 #include "convert.hpp"
+#include "target.hpp"
 
 namespace latentia::python {
 namespace {
@@ -187,7 +188,7 @@ void bind_attention(nb::module_& module) {
   module.def("cache_row_bytes",
              [](nb::handle config) { return cache_row_bytes(config_from(config)); });
   module.def("workspace_bytes", [](nb::handle config, nb::handle device) {
-    return workspace_bytes(config_from(config), device_from(device));
+    return workspace_bytes(config_from(config), target_from(device));
   });
   module.def("require_pages", [](nb::handle pages, int page_size) {
     detail::require_pages(integer_from(pages, "pages"), page_size);

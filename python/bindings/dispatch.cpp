@@ -5,10 +5,14 @@
 #include <nanobind/stl/string_view.h>
 #include <nanobind/stl/vector.h>
 
+#include <algorithm>
+
 #include "convert.hpp"
+#include "dispatch/chips.hpp"
 #include "dispatch/dispatcher.hpp"
 #include "dispatch/registry.hpp"
 #include "dispatch/tuning_table.hpp"
+#include "target.hpp"
 
 namespace latentia::python {
 namespace {
@@ -17,7 +21,7 @@ nb::object explain_kernels(nb::handle config, nb::handle device, nb::handle requ
                            nb::handle max_q_len, const Dispatch& dispatch) {
   const BatchShape shape{integer_from(requests, "requests"), integer_from(max_q_len, "max_q_len")};
   const auto& operations = detail::kAttentionOperations;
-  return to_python(explain(config_from(config), device_from(device), shape, dispatch,
+  return to_python(explain(config_from(config), target_from(device), shape, dispatch,
                            {operations.begin(), operations.end()}));
 }
 
@@ -36,6 +40,11 @@ nb::object to_python(const std::vector<KernelReport>& reports) {
   return rows;
 }
 
+detail::DeviceInfo target_from(nb::handle target) {
+  if (nb::isinstance<nb::str>(target)) return detail::find_chip(text_of(target)).info;
+  return detail::builtin_registry().info(device_from(target));
+}
+
 void bind_dispatch(nb::module_& module) {
   nb::class_<Dispatch>(module, "Dispatch")
       .def("__init__", [](Dispatch* self, const std::string& backend, const std::string& decode,
@@ -43,8 +52,14 @@ void bind_dispatch(nb::module_& module) {
         new (self) Dispatch{backend, decode, prefill, std::string(table.c_str(), table.size())};
       });
   module.def("explain", explain_kernels);
-  module.def("chip_name", [](nb::handle device) {
-    return detail::builtin_registry().info(device_from(device)).name;
+  module.def("chip_name", [](nb::handle device) { return target_from(device).name; });
+  nb::dict chip_memory;
+  for (const detail::Chip& chip : detail::known_chips())
+    chip_memory[nb::cast(chip.name)] = chip.memory_bytes;
+  module.attr("CHIP_MEMORY") = chip_memory;
+  module.def("has_gpu_kernels", [] {
+    return std::ranges::count(detail::builtin_registry().ops, DeviceType::cuda,
+                              &detail::OpsEntry::device) > 0;
   });
   module.attr("TUNING_TABLE_VERSION") = detail::kTuningTableVersion;
 }

@@ -7,6 +7,7 @@
 
 #include "calls.hpp"
 #include "convert.hpp"
+#include "target.hpp"
 
 namespace latentia::python {
 namespace {
@@ -54,7 +55,7 @@ void select_keys(Bound& self, nb::handle q, nb::handle weights, nb::handle keys,
 nb::object explain_kernels(nb::handle config, nb::handle device, nb::handle requests,
                            nb::handle max_q_len, std::string_view backend) {
   const BatchShape shape{integer_from(requests, "requests"), integer_from(max_q_len, "max_q_len")};
-  return to_python(explain(indexer_config_from(config), device_from(device), shape, backend));
+  return to_python(explain(indexer_config_from(config), target_from(device), shape, backend));
 }
 
 }  // namespace
@@ -65,7 +66,7 @@ void bind_indexer(nb::module_& module) {
   module.def("indexer_row_bytes",
              [](nb::handle config) { return cache_row_bytes(indexer_config_from(config)); });
   module.def("indexer_workspace_bytes", [](nb::handle config, nb::handle device) {
-    return workspace_bytes(indexer_config_from(config), device_from(device));
+    return workspace_bytes(indexer_config_from(config), target_from(device));
   });
   module.def("explain_indexer", explain_kernels);
 

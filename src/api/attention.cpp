@@ -8,6 +8,7 @@
 #include "api/faults.hpp"
 #include "api/new_cache.hpp"
 #include "api/overlap.hpp"
+#include "api/planning.hpp"
 #include "api/self_check.hpp"
 #include "api/workspace.hpp"
 #include "backends/interface/current_device.hpp"
@@ -206,8 +207,11 @@ void detail::use_positive_empty_lse(Attention& attention) {
 }
 
 std::size_t workspace_bytes(const Config& config, Device device) {
-  const Registry& registry = builtin_registry();
-  return WorkspaceLayout(registry.kernels, validated(config), registry.info(device)).bytes();
+  return workspace_bytes(config, builtin_registry().info(device));
+}
+
+std::size_t detail::workspace_bytes(const Config& config, const DeviceInfo& device) {
+  return WorkspaceLayout(builtin_registry().kernels, validated(config), device).bytes();
 }
 
 Attention::Attention(const Config& config, Device device, const Dispatch& dispatch,

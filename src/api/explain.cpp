@@ -1,5 +1,6 @@
 #include <algorithm>
 
+#include "api/planning.hpp"
 #include "base/message.hpp"
 #include "dispatch/dispatcher.hpp"
 
@@ -8,11 +9,15 @@ namespace latentia {
 std::vector<KernelReport> explain(const Config& config, Device device, const BatchShape& shape,
                                   const Dispatch& dispatch,
                                   const std::vector<Operation>& operations) {
-  using namespace detail;
-  const Registry& registry = builtin_registry();
-  const DeviceInfo info = registry.info(device);
+  const detail::DeviceInfo info = detail::builtin_registry().info(device);
+  return detail::explain(config, info, shape, dispatch, operations);
+}
+
+std::vector<KernelReport> detail::explain(const Config& config, const DeviceInfo& device,
+                                          const BatchShape& shape, const Dispatch& dispatch,
+                                          const std::vector<Operation>& operations) {
   validate(config);
-  const Dispatcher dispatcher(registry, config, info, dispatch);
+  const Dispatcher dispatcher(builtin_registry(), config, device, dispatch);
   std::vector<KernelReport> reports;
   for (const Operation operation : operations) {
     if (std::ranges::count(kAttentionOperations, operation) == 0) {

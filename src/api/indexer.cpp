@@ -7,6 +7,7 @@
 #include "api/faults.hpp"
 #include "api/new_cache.hpp"
 #include "api/overlap.hpp"
+#include "api/planning.hpp"
 #include "api/workspace.hpp"
 #include "base/message.hpp"
 #include "base/planners.hpp"
@@ -112,14 +113,21 @@ class Indexer::State {
 };
 
 std::size_t workspace_bytes(const IndexerConfig& config, Device device) {
-  const Registry& registry = builtin_registry();
-  return WorkspaceLayout(registry.indexers, validated(config), registry.info(device)).bytes();
+  return workspace_bytes(config, builtin_registry().info(device));
+}
+
+std::size_t detail::workspace_bytes(const IndexerConfig& config, const DeviceInfo& device) {
+  return WorkspaceLayout(builtin_registry().indexers, validated(config), device).bytes();
 }
 
 std::vector<KernelReport> explain(const IndexerConfig& config, Device device,
                                   const BatchShape& shape, std::string_view backend) {
-  return forced_pool(config, builtin_registry().info(device), backend)
-      .report(rows_of(config, shape));
+  return explain(config, builtin_registry().info(device), shape, backend);
+}
+
+std::vector<KernelReport> detail::explain(const IndexerConfig& config, const DeviceInfo& device,
+                                          const BatchShape& shape, std::string_view backend) {
+  return forced_pool(config, device, backend).report(rows_of(config, shape));
 }
 
 Indexer::Indexer(const IndexerConfig& config, Device device, std::string_view backend,

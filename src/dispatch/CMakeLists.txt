@@ -1,4 +1,5 @@
-latentia_sources(dispatch dispatcher.cpp pool.cpp preferences.cpp registry.cpp tuning_table.cpp)
+latentia_sources(dispatch chips.cpp dispatcher.cpp pool.cpp preferences.cpp registry.cpp
+                 tuning_table.cpp)
 set_property(SOURCE registry.cpp PROPERTY COMPILE_DEFINITIONS
              $<$<BOOL:${LATENTIA_WITH_CUDA}>:LATENTIA_WITH_CUDA>
              $<$<BOOL:${LATENTIA_WITH_HOPPER}>:LATENTIA_WITH_HOPPER>)

@@ -13,7 +13,7 @@ from torch.compiler import is_dynamo_compiling
 
 from latentia import _core
 from latentia._ops.config import Config, IndexerConfig, zeroed_cache
-from latentia._ops.device import DeviceLike, resolve_device
+from latentia._ops.device import DeviceLike, resolve_device, resolve_target
 from latentia._ops.dispatch import KernelCheck, PathLike, dispatch_settings
 from latentia._ops.operators import TracedCalls, new_handle
 
@@ -21,8 +21,8 @@ from latentia._ops.operators import TracedCalls, new_handle
 def workspace_bytes(config: Config | IndexerConfig, device: DeviceLike) -> int:
     """The workspace that serves every step within the config's limits, on any back end."""
     if isinstance(config, IndexerConfig):
-        return _core.indexer_workspace_bytes(config, resolve_device(device))
-    return _core.workspace_bytes(config, resolve_device(device))
+        return _core.indexer_workspace_bytes(config, resolve_target(device))
+    return _core.workspace_bytes(config, resolve_target(device))
 
 
 class Attention:

@@ -1,6 +1,8 @@
+import warnings
+
 import torch
 
-from latentia._core import Error
+from latentia._core import CHIP_MEMORY, Error, has_gpu_kernels
 
 DeviceLike = torch.device | str | int
 
@@ -21,3 +23,16 @@ def resolve_device(device: DeviceLike) -> torch.device:
     if index >= torch.cuda.device_count():
         raise Error(f"device is {device!r}; the last one is cuda:{torch.cuda.device_count() - 1}")
     return torch.device("cuda", index)
+
+
+def resolve_target(device: DeviceLike) -> torch.device | str:
+    """For calls that run nothing: a device, or a name such as "h100" for a GPU that is not here."""
+    if not (isinstance(device, str) and device in CHIP_MEMORY):
+        return resolve_device(device)
+    if not has_gpu_kernels():
+        warnings.warn(
+            f"this build has no GPU kernels, so the plan for {device} leaves out them and their "
+            "workspace; install Latentia again with nvcc on PATH",
+            stacklevel=1,
+        )
+    return device

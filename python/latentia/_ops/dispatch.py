@@ -6,7 +6,7 @@ from dataclasses import dataclass
 
 from latentia import _core
 from latentia._ops.config import Config, IndexerConfig
-from latentia._ops.device import DeviceLike, resolve_device
+from latentia._ops.device import DeviceLike, resolve_target
 
 PathLike = str | os.PathLike[str]
 OPERATIONS = ("decode", "prefill", "sparse")
@@ -88,11 +88,11 @@ def explain(
             raise _core.Error("decode_backend, prefill_backend and tuning_table need a Config")
         if operations is not None and list(operations) != ["indexer"]:
             raise _core.Error(f"operations is {operations!r}; an IndexerConfig has only 'indexer'")
-        rows = _core.explain_indexer(config, resolve_device(device), requests, max_q_len, backend)
+        rows = _core.explain_indexer(config, resolve_target(device), requests, max_q_len, backend)
         return [KernelReport(*row) for row in rows]
     operations = ("decode", "prefill") if operations is None else operations
     if not set(operations) <= set(OPERATIONS):
         raise _core.Error(f"operations is {operations!r}; each must be one of {OPERATIONS}")
-    rows = _core.explain(config, resolve_device(device), requests, max_q_len, settings)
+    rows = _core.explain(config, resolve_target(device), requests, max_q_len, settings)
     reports = [KernelReport(*row) for row in rows]
     return [report for report in reports if report.operation in operations]

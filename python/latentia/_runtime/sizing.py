@@ -10,7 +10,7 @@ from latentia._layers.model import Model
 from latentia._layers.step_buffers import step_workspace_bytes
 from latentia._ops.attention import workspace_bytes
 from latentia._ops.config import Config
-from latentia._ops.device import DeviceLike, resolve_device
+from latentia._ops.device import DeviceLike, resolve_target
 
 DEFAULT_MEMORY_FRACTION = 0.9
 
@@ -91,7 +91,9 @@ class CacheSize:
     """Of `request_length` tokens at once, sharing nothing."""
 
 
-def free_memory(device: torch.device) -> int:
+def free_memory(device: torch.device | str) -> int:
+    if isinstance(device, str):
+        return _core.CHIP_MEMORY[device]
     if device.type == "cuda":
         return torch.cuda.mem_get_info(device)[0]
     fields = Path("/proc/meminfo").read_text().split()
@@ -101,7 +103,7 @@ def free_memory(device: torch.device) -> int:
 def divide_budget(
     model: Model,
     config: Config,
-    device: torch.device,
+    device: torch.device | str,
     budget: Budget,
     workspace: int,
     activations: int,
@@ -129,12 +131,29 @@ def size_cache(
     budget: Budget | None = None,
     *,
     activation_bytes: int = 0,
+    weight_bytes: int = 0,
 ) -> CacheSize:
     """Divides a budget between the workspace, the caller's activations and the cache.
 
-    Nothing is allocated. Too small a budget is an `Error` that gives the minimum.
+    Nothing is allocated. Too small a budget is an `Error` that gives the minimum. `device` may name
+    a chip, such as "h100", whose memory is all free. `weight_bytes` is for weights that are not
+    loaded yet: it comes off the free memory, of which the budget then takes its fraction.
     """
-    device = resolve_device(device)
+    device = resolve_target(device)
     require_count("activation_bytes", activation_bytes, 0, 2**49)
     workspace = workspace_bytes(config, device) + step_workspace_bytes(config)
-    return divide_budget(model, config, device, budget or Budget(), workspace, activation_bytes)
+    budget = budget or Budget()
+    _check_weights(weight_bytes, device, budget)
+    return divide_budget(
+        model, config, device, budget, workspace, activation_bytes, -(weight_bytes or 0)
+    )
+
+
+def _check_weights(weight_bytes: int, device: torch.device | str, budget: Budget) -> None:
+    require_count("weight_bytes", weight_bytes, 0, 2**49)
+    if not weight_bytes or not isinstance(budget, Budget):
+        return
+    if budget.total_bytes is not None or budget.cache_bytes is not None:
+        raise Error("a budget in bytes leaves out the weights already; give one or the other")
+    if weight_bytes >= (free := free_memory(device)):
+        raise Error(f"the weights take {weight_bytes:,} bytes, and {device} has {free:,} free")

@@ -94,8 +94,16 @@ def add_cache_format_argument(parser: argparse.ArgumentParser) -> None:
     )
 
 
-def add_device_argument(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("--device", help="cpu, cuda or cuda:N (default: a GPU if there is one)")
+def add_device_argument(parser: argparse.ArgumentParser, or_chip: bool = False) -> None:
+    group = parser.add_mutually_exclusive_group()
+    group.add_argument("--device", help="cpu, cuda or cuda:N (default: a GPU if there is one)")
+    if or_chip:
+        group.add_argument(
+            "--chip",
+            type=str.lower,
+            choices=list(_core.CHIP_MEMORY),
+            help="plan for this GPU, which need not be here",
+        )
 
 
 def pick_device(name: str | None) -> torch.device:

@@ -10,11 +10,11 @@ from latentia._ops.config import Config
 from latentia._tools.cli import _common
 
 
-def add_layer_arguments(parser: argparse.ArgumentParser) -> None:
+def add_layer_arguments(parser: argparse.ArgumentParser, or_chip: bool = False) -> None:
     _common.add_model_arguments(parser)
     _common.add_dtype_argument(parser)
     _common.add_cache_format_argument(parser)
-    _common.add_device_argument(parser)
+    _common.add_device_argument(parser, or_chip)
 
 
 def add_dispatch_arguments(parser: argparse.ArgumentParser) -> None:

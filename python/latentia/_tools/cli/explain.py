@@ -15,7 +15,7 @@ _VERDICTS = ("chosen", "slower", "excluded", "unsupported")
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    _kernels.add_layer_arguments(parser)
+    _kernels.add_layer_arguments(parser, or_chip=True)
     for option, meaning in (
         ("--requests", "requests in the step"),
         ("--max-q-len", "the most query tokens of a request"),
@@ -35,7 +35,7 @@ def run(arguments: argparse.Namespace) -> int:
     model, config = _kernels.layer_config(
         arguments, page_size=arguments.page_size, batch_invariant=arguments.batch_invariant
     )
-    device = _common.pick_device(arguments.device)
+    device = arguments.chip or _common.pick_device(arguments.device)
     shape = {"requests": arguments.requests, "max_q_len": arguments.max_q_len}
     kernels = explain(
         config, device, **shape, operations=OPERATIONS, **_kernels.dispatch_options(arguments)

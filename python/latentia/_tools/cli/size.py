@@ -2,13 +2,14 @@
 
 import argparse
 import dataclasses
+import warnings
 
 from rich import box
 from rich.table import Table
 
 from latentia._layers.model import Model
 from latentia._ops.config import Config
-from latentia._runtime.sizing import Budget, CacheSize, size_cache
+from latentia._runtime.sizing import Budget, CacheSize, free_memory, size_cache
 from latentia._tools.cli import _budget, _common
 from latentia._tools.cli._common import format_bytes, positive_int
 
@@ -16,7 +17,9 @@ REPORT_VERSION = 1
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("config", metavar="CONFIG", help=_common.model_help())
+    model = parser.add_mutually_exclusive_group(required=True)
+    model.add_argument("config", nargs="?", metavar="CONFIG", help="the same as --model")
+    model.add_argument("--model", metavar="CONFIG_OR_PRESET", help=_common.model_help())
     _common.add_tensor_parallel_argument(parser)
     for option, meaning in (
         ("--pipeline-parallel", "size the fullest of N stages"),
@@ -46,14 +49,21 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         metavar="SIZE",
         help="set this much aside for the rest of the model's step",
     )
+    parser.add_argument(
+        "--weights",
+        type=_budget.byte_count,
+        default=0,
+        metavar="SIZE",
+        help="take this rank's weights off the free memory first",
+    )
     _budget.add_budget_arguments(parser, default="0.9 of the free memory")
     _budget.add_limit_arguments(parser, max_tokens="8192", max_batch="256")
-    _common.add_device_argument(parser)
+    _common.add_device_argument(parser, or_chip=True)
     parser.add_argument("--json", action="store_true", help="print JSON in place of the table")
 
 
 def run(arguments: argparse.Namespace) -> int:
-    model = Model.from_config(arguments.config)
+    model = Model.from_config(arguments.config if arguments.model is None else arguments.model)
     config = model.config(
         arguments.tensor_parallel,
         cache_format=arguments.cache_format,
@@ -67,17 +77,32 @@ def run(arguments: argparse.Namespace) -> int:
         average_length=arguments.average_length,
         pool_ratios=arguments.pool_ratios,
     )
-    device = _common.pick_device(arguments.device)
-    size = size_cache(model, config, device, budget, activation_bytes=arguments.activations)
+    device = arguments.chip or _common.pick_device(arguments.device)
+    size = size_cache(
+        model,
+        config,
+        device,
+        budget,
+        activation_bytes=arguments.activations,
+        weight_bytes=arguments.weights,
+    )
+    if arguments.chip and size.budget_bytes > (memory := free_memory(device)):
+        asked, held = format_bytes(size.budget_bytes), format_bytes(memory)
+        warnings.warn(f"the budget is {asked}, and {device} has {held}", stacklevel=1)
     if arguments.json:
-        setup = {"model": model.name, "device": str(device), "page_size": config.page_size}
+        setup = {
+            "model": model.name,
+            "device": str(device),
+            "page_size": config.page_size,
+            "weight_bytes": arguments.weights,
+        }
         _common.print_json({"version": REPORT_VERSION, **setup, **dataclasses.asdict(size)})
     else:
-        _print(model, config, str(device), size)
+        _print(model, config, str(device), size, arguments.weights)
     return 0
 
 
-def _print(model: Model, config: Config, device: str, size: CacheSize) -> None:
+def _print(model: Model, config: Config, device: str, size: CacheSize, weights: int) -> None:
     table = Table(box=box.SIMPLE_HEAD)
     table.add_column("Use")
     table.add_column("Bytes", justify="right", no_wrap=True)
@@ -95,6 +120,8 @@ def _print(model: Model, config: Config, device: str, size: CacheSize) -> None:
     add("unused", size.unused_bytes)
     table.add_section()
     add("budget", size.budget_bytes, "weights aside")
+    if weights:
+        add("weights", weights, "--weights")
 
     console = _common.stdout()
     console.print(
