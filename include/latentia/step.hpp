@@ -12,7 +12,8 @@
 
 namespace latentia {
 
-enum class Form : std::uint8_t { absorbed, expanded };
+/// `sparse` is the absorbed form over the keys that an indexer picks.
+enum class Form : std::uint8_t { absorbed, expanded, sparse };
 
 /// The seconds that a unit of each kind of work takes on a device.
 struct FormCosts {
@@ -30,7 +31,7 @@ struct FormCosts {
 FormCosts measured_form_costs(DeviceType device);
 
 /// The time that one request adds to a step, launches aside. `kv_len` includes the `q_len` new
-/// keys.
+/// keys. For the sparse form it counts the picked keys, and the indexer's time is left out.
 double form_seconds(const Config& config, const FormCosts& costs, Form form, int q_len, int kv_len);
 
 /// Byte offsets of a step's buffers, with T = max_tokens and S = chunk_tokens. The two forms run
@@ -88,12 +89,21 @@ struct StepPlan {
   /// Attention::locate's arguments: all the requests, whatever their forms.
   std::vector<std::int32_t> whole_q_indptr;
   std::vector<std::int32_t> whole_kv_lens;
+
+  /// The sparse form's tokens, and Indexer::plan's arguments over them.
+  std::vector<std::int32_t> sparse_rows;
+  std::vector<std::int32_t> sparse_q_indptr;
+  std::vector<std::int32_t> sparse_kv_lens;
+  int sparse_max_q_len = 0;
 };
 
 struct StepOptions {
   FormCosts costs;
   std::optional<Form> form;  ///< Forces every request into one form.
   std::optional<int> chunk_tokens;
+  /// A sparse model's top_k. Longer requests take the sparse form, whatever `form` says. An indexer
+  /// would pick every key of the others, so they attend densely.
+  std::optional<int> top_k = {};
 };
 
 /// `kv_lens` include the new tokens. Throws Error if the batch is past the config's limits.

@@ -24,6 +24,7 @@ nb::tuple pack_arrays(const StepPlan& plan) {
   };
   add(plan.whole_q_indptr, plan.whole_kv_lens, plan.absorbed_rows, plan.expanded_rows,
       plan.q_indptr, plan.kv_lens);
+  add(plan.sparse_rows, plan.sparse_q_indptr, plan.sparse_kv_lens);
   for (const Chunk& chunk : plan.chunks) add(chunk.q_indptr, chunk.kv_indptr, chunk.starts);
   return nb::make_tuple(nb::bytearray(values.data(), values.size() * sizeof(std::int32_t)), sizes);
 }
@@ -56,14 +57,17 @@ void bind_plan(nb::module_& module) {
                    [](const StepPlan& plan) { return as_slice(plan.absorbed_rows); })
       .def_prop_ro("expanded_slice",
                    [](const StepPlan& plan) { return as_slice(plan.expanded_rows); })
+      .def_ro("sparse_max_q_len", &StepPlan::sparse_max_q_len)
+      .def_prop_ro("sparse_slice", [](const StepPlan& plan) { return as_slice(plan.sparse_rows); })
       .def("pack_arrays", &pack_arrays);
 
   nb::class_<StepPlanner>(module, "StepPlanner")
       .def(nb::new_([](nb::handle config, const FormCosts& costs, std::optional<Form> form,
-                       int chunk_tokens) {
-             return StepPlanner{config_from(config), {costs, form, chunk_tokens}};
+                       int chunk_tokens, std::optional<int> top_k) {
+             return StepPlanner{config_from(config), {costs, form, chunk_tokens, top_k}};
            }),
-           nb::arg("config"), nb::arg("costs"), nb::arg("form").none(), nb::arg("chunk_tokens"))
+           nb::arg("config"), nb::arg("costs"), nb::arg("form").none(), nb::arg("chunk_tokens"),
+           nb::arg("top_k") = nb::none())
       .def("plan", [](const StepPlanner& planner, const std::vector<std::int64_t>& q_lens,
                       const std::vector<std::int64_t>& kv_lens) {
         return plan_step(planner.config, planner.options, q_lens, kv_lens);
@@ -73,7 +77,8 @@ void bind_plan(nb::module_& module) {
 void bind_costs(nb::module_& module) {
   nb::enum_<Form>(module, "Form")
       .value("absorbed", Form::absorbed)
-      .value("expanded", Form::expanded);
+      .value("expanded", Form::expanded)
+      .value("sparse", Form::sparse);
   nb::class_<FormCosts>(module, "FormCosts")
       .def(nb::init())
       .def_rw("absorbed_launch", &FormCosts::absorbed_launch)

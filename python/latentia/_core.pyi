@@ -217,6 +217,7 @@ def model_cache_bytes_per_token(model: Model, cache_format: str, /) -> int: ...
 class Form(enum.Enum):
     absorbed = 0
     expanded = 1
+    sparse = 2
 
 class FormCosts:
     absorbed_launch: float
@@ -262,6 +263,8 @@ class StepPlan:
     chunks: list[Chunk]
     absorbed_slice: slice | None
     expanded_slice: slice | None
+    sparse_max_q_len: int
+    sparse_slice: slice | None
     def pack_arrays(self) -> tuple[bytearray, list[int]]: ...
 
 class Planners:
@@ -270,7 +273,12 @@ class Planners:
 
 class StepPlanner:
     def __init__(
-        self, config: Config, costs: FormCosts, form: Form | None, chunk_tokens: int
+        self,
+        config: Config,
+        costs: FormCosts,
+        form: Form | None,
+        chunk_tokens: int,
+        top_k: int | None = None,
     ) -> None: ...
     def plan(self, q_lens: list[int], kv_lens: list[int], /) -> StepPlan: ...
 

@@ -90,8 +90,8 @@ constexpr std::array kFamilies{
            .sinks = true,
            .indexer_rotates_last = true,
            .indexer_uses_config_epsilon = true},
-    Family{.type = "kimi_k2"},
-    Family{.type = "kimi_k25"},
+    Family{.type = "kimi_k2", .defaults = R"("num_mtp_layers": 1)"},
+    Family{.type = "kimi_k25", .defaults = R"("num_mtp_layers": 1)"},
     Family{.type = "kimi_linear",
            .defaults = R"(
              "num_attention_heads": 32, "num_hidden_layers": 27, "hidden_size": 2304,

@@ -36,7 +36,7 @@ double form_seconds(const Config& config, const FormCosts& costs, Form form, int
       flops_per_value * config.latent_dim * (config.nope_dim + config.value_dim);
   const double mean_keys_seen = keys - (queries - 1) / 2;
 
-  if (form == Form::absorbed) {
+  if (form != Form::expanded) {
     const double pair_flops = flops_per_value * (2 * config.latent_dim + config.rope_dim);
     return queries * projection_flops * costs.absorb_flop +
            queries * mean_keys_seen * pair_flops * costs.decode_flop;

@@ -1,5 +1,6 @@
 #include <algorithm>
 #include <numeric>
+#include <utility>
 
 #include "backends/interface/tokens.hpp"
 #include "base/message.hpp"
@@ -124,25 +125,45 @@ void list_tokens(const std::vector<Request>& batch, StepPlan& plan) {
   }
 }
 
+// Plans the sparse requests, and returns the batch with those left empty.
+std::vector<Request> take_sparse(const StepOptions& options, std::vector<Request> batch,
+                                 StepPlan& plan) {
+  const bool all = options.form == Form::sparse;
+  plan.sparse_q_indptr = {0};
+  for (std::size_t index = 0; index < batch.size(); ++index) {
+    const bool sparse = all || (options.top_k && batch[index].keys > *options.top_k);
+    const Request taken = sparse ? std::exchange(batch[index], {}) : Request{};
+    for (int query = 0; query < taken.queries; ++query) {
+      plan.sparse_rows.push_back(plan.whole_q_indptr[index] + query);
+    }
+    plan.sparse_q_indptr.push_back(plan.sparse_q_indptr.back() + taken.queries);
+    plan.sparse_kv_lens.push_back(taken.keys);
+    plan.sparse_max_q_len = std::max(plan.sparse_max_q_len, taken.queries);
+  }
+  return batch;
+}
+
 }  // namespace
 
 StepPlan plan_step(const Config& config, const StepOptions& options,
                    std::span<const std::int64_t> q_lens, std::span<const std::int64_t> kv_lens) {
   const int chunk_tokens = step_workspace(config, options.chunk_tokens).chunk_tokens;
-  const std::vector<Request> batch = read_batch(config, q_lens, kv_lens);
+  const std::vector<Request> whole = read_batch(config, q_lens, kv_lens);
 
   StepPlan plan;
+  list_tokens(whole, plan);
+  const std::vector<Request> batch = take_sparse(options, whole, plan);
   plan.forms = options.form ? std::vector(batch.size(), *options.form)
                             : choose_forms(config, options.costs, chunk_tokens, batch);
-  list_tokens(batch, plan);
   plan.q_indptr = {0};
   std::vector<Request> expanded(batch.size());
   for (std::size_t index = 0; index < batch.size(); ++index) {
     const Request& request = batch[index];
+    if (plan.sparse_kv_lens[index] > 0) plan.forms[index] = Form::sparse;
     const bool absorbs = plan.forms[index] == Form::absorbed;
     auto& rows = absorbs ? plan.absorbed_rows : plan.expanded_rows;
-    for (int row = plan.whole_q_indptr[index]; row < plan.whole_q_indptr[index + 1]; ++row) {
-      rows.push_back(row);
+    for (int query = 0; query < request.queries; ++query) {
+      rows.push_back(plan.whole_q_indptr[index] + query);
     }
     plan.q_indptr.push_back(static_cast<std::int32_t>(plan.absorbed_rows.size()));
     plan.kv_lens.push_back(absorbs ? request.keys : 0);

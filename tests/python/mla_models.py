@@ -2,6 +2,7 @@
 
 import importlib
 import itertools
+import re
 
 import pytest
 import torch
@@ -61,7 +62,7 @@ def seed_weights(module):
     """Activations near 1, so that attention is far from uniform; every value fits bfloat16."""
     torch.manual_seed(0)
     for name, weight in module.named_parameters():
-        mean = 1.0 if name.endswith("norm.weight") else 0.0
+        mean = 1.0 if re.search(r"(norm(\.\d)?\.weight|softmax_scaling\.bias)$", name) else 0.0
         weight.normal_(mean, weight.shape[1] ** -0.5 if weight.dim() > 1 else 0.2)
         weight.copy_(weight.bfloat16())
     return module.requires_grad_(False).eval()
@@ -69,6 +70,15 @@ def seed_weights(module):
 
 def relative_error(out, expected):
     return ((out.double() - expected.double()).norm() / expected.double().norm()).item()
+
+
+def new_step(model, attention, **options):
+    indexer = None
+    if model.indexer_layers:
+        indexer = lt.Indexer(model.indexer_config(attention.config), attention.device)
+    step = lt.Step(attention, indexer=indexer, **options)
+    step.workspace.fill_(255)  # NaN in every float type.
+    return step
 
 
 class Oracle:
@@ -108,8 +118,7 @@ class Oracle:
     def layer(self, dtype, *, form="auto", chunk_tokens=None, rank=None, group=None, **config):
         config = {"max_batch": 8, "max_tokens": 512, "page_size": 16, "dtype": dtype} | config
         attention = lt.Attention(self.model.config(**config), self.device)
-        step = lt.Step(attention, form=form, chunk_tokens=chunk_tokens)
-        step.workspace.fill_(255)  # NaN in every float type.
+        step = new_step(self.model, attention, form=form, chunk_tokens=chunk_tokens)
         weights = self.attention.state_dict()
         return lt.Layer(self.model, step, weights=weights, rank=rank, group=group)
 
@@ -125,6 +134,12 @@ class Batch:
         self.hiddens = [hidden.to(attention.config.dtype) for hidden in hiddens]
         self.cache = attention.new_cache(pages)
         self.cache.view(torch.uint8).fill_(255)  # NaN in every format.
+        self.more = {}
+        if layer.has_indexer:
+            keys = layer.step.indexer.new_cache(pages)
+            keys.view(torch.uint8).fill_(255)
+            state = layer.new_indexer_state(len(hiddens))
+            self.more = {"indexer_cache": keys, "indexer_state": state}
         self.scale = new_scale(attention.config, attention.device)
         self.table = torch.randperm(pages).view(-1, width).to(attention.device, torch.int32)
         self.kv_lens = [0] * len(hiddens)
@@ -141,11 +156,11 @@ class Batch:
     def step(self, *q_lens, **plan):
         hidden = self.take(q_lens)
         self.layer.step.plan(q_lens, self.kv_lens, self.table, **plan)
-        return self.layer(hidden, self.cache, self.scale)
+        return self.layer(hidden, self.cache, self.scale, **self.more)
 
     def decode(self, *q_lens, **plan):
         hidden = self.take(q_lens)
         self.layer.step.plan_decode(
             *self.device_lengths(q_lens), self.table, tokens=len(hidden), **plan
         )
-        return self.layer(hidden, self.cache, self.scale)
+        return self.layer(hidden, self.cache, self.scale, **self.more)

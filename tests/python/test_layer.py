@@ -221,13 +221,14 @@ def test_refuses_weights_it_would_have_to_ignore(name, weight, message):
         layer.load_state_dict({name: weight}, strict=False)
 
 
-@pytest.mark.parametrize(
-    ("preset", "message"), [("kimi-k3", "gate"), ("deepseek-v3.2", "indexer"), ("glm-5", "indexer")]
-)
-def test_refuses_models_with_more_in_their_layer(preset, message):
-    step = small_oracle().layer(torch.float32).step
-    with pytest.raises(lt.Error, match=message):
-        lt.Layer(lt.Model.from_config(preset), step)
+def test_refuses_models_with_more_in_their_layer_unless_told_to_ignore_it():
+    oracle = small_oracle()
+    step, fields = oracle.layer(torch.float32).step, oracle.attention.config.to_dict()
+    model = lt.Model.from_config(fields | {"softcap": 50, "mla_use_output_gate": True})
+    with pytest.raises(lt.Error, match="soft-caps"):
+        lt.Layer(model, step)
+    plain = lt.Layer(model, step, ignore_extras=True)
+    assert plain.state_dict().keys() == oracle.attention.state_dict().keys()
 
 
 def test_refuses_what_does_not_fit():

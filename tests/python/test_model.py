@@ -142,8 +142,13 @@ LONGROPE = {key: [1 + i / 4 for i in range(16)] for key in ("short_factor", "lon
             "DeepseekV2",
             STRETCHED | {"rope_type": "yarn", "mscale": 1.0, "mscale_all_dim": 0.707},
         ),
-        ("glm4_moe_lite", "Glm4MoeLite", None),
-        ("mistral4", "Mistral4", None),
+        (
+            "youtu",
+            "Youtu",
+            STRETCHED | {"rope_type": "llama3", "low_freq_factor": 1.0, "high_freq_factor": 4.0},
+        ),
+        ("youtu", "Youtu", {"rope_type": "dynamic", "factor": 4.0}),
+        ("youtu", "Youtu", {"rope_type": "proportional", "partial_rotary_factor": 0.25}),
         (
             "minicpm3",
             "MiniCPM3",
@@ -177,3 +182,68 @@ def test_newer_ways_to_name_the_layers():
     assert read(kv_source_layers=[0, 0, 2, 2, 4, 4, 6, 6]).cache_bytes_per_token() == 4 * 1152
     with pytest.raises(lt.Error, match="windows"):
         read(model_type="dots3_note_text")
+
+
+def test_yarn_without_its_correction_of_magnitudes():
+    yarn = {"type": "yarn", "factor": 128, "mscale_all_dim": 1}
+    corrected = read(qk_nope_head_dim=64, rope_scaling=yarn)
+    plain = read(qk_nope_head_dim=64, rope_scaling=yarn | {"apply_yarn_scaling": False})
+    assert corrected.softmax_scale == pytest.approx(0.194969, abs=1e-6)
+    assert (plain.softmax_scale, plain.rotary_scale) == (pytest.approx(0.088388, abs=1e-6), 1)
+    assert plain.inverse_frequencies == corrected.inverse_frequencies
+
+
+def test_what_a_model_type_implies():
+    hy, hy_vl, mistral = (
+        lt.Model.from_config({"model_type": name})
+        for name in ("hy_v4", "hy_v4_vl", "mistral_large4")
+    )
+    assert (hy.rotary_style, hy.sinks, hy.norm_epsilon) == ("interleaved", True, 1e-6)
+    assert (hy_vl.output_gate, hy_vl.sinks, hy_vl.norm_epsilon) == ("channel", True, 1e-5)
+    assert (mistral.learned_query_scaling, mistral.norm_epsilon) == (True, 1e-5)
+    assert mistral.cache_bytes_per_token() == 54 * 1152 + 18 * 1024
+    assert read(model_type="deepseek_v2", rope_interleave=False).rotary_style == "interleaved"
+    assert read(model_type="minicpm3", rope_interleave=True).rotary_style == "half_split"
+
+
+def test_a_config_that_leaves_its_sizes_to_its_family():
+    language = {"model_type": "deepseek_v2", "num_attention_heads": 16, "q_lora_rank": None}
+    model = lt.Model.from_config({"model_type": "deepseek_vl_v2", "language_config": language})
+    assert (model.latent_dim, model.rope_dim, model.nope_dim, model.value_dim) == (
+        512,
+        64,
+        128,
+        128,
+    )
+    assert model.q_lora_rank is None
+    with pytest.raises(lt.Error, match="use_mla is false"):
+        lt.Model.from_config({"language_config": language | {"use_mla": False}})
+    unnamed = read(model_type="other", max_position_embeddings=None, model_max_length=1048576)
+    assert unnamed.max_context == 1048576
+
+
+def test_pooled_keys_and_shared_caches_are_sized_as_such():
+    def bytes_per_token(model):
+        budget = lt.Budget(cache_bytes=2**30)
+        return lt.size_cache(model, model.config(), "cpu", budget).bytes_per_token
+
+    assert bytes_per_token(lt.Model.from_config({"model_type": "glm5_next"})) == 11440
+    assert bytes_per_token(read(kv_source_layers=[0, 0, 0, 3, 3, 3, 6, 6])) == 3 * 1152
+
+
+@pytest.mark.parametrize(
+    "field",
+    [
+        {"sliding_window": 4096},
+        {"attention_chunk_size": 8192},
+        {"attn_logit_softcapping": 50.0},
+        {"param_sink_number": 128},
+        {"is_causal": False},
+        {"partial_rotary_factor": 0.5},
+        {"index_topk": 2048},
+        {"dsa_config": {"index_head_dim": 64, "index_num_heads": 16, "index_topk": 2048}},
+    ],
+    ids=lambda field: next(iter(field)),
+)
+def test_fields_that_a_layer_cannot_honour_are_named(field):
+    assert next(iter(field)) in read(**field).layer_refusal

@@ -1,4 +1,4 @@
-"""The two ways to compute a step's attention. Each is set up once, and run by every layer."""
+"""The ways to compute a step's attention. Each is set up once, and run by every layer."""
 
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
@@ -6,6 +6,7 @@ from dataclasses import dataclass
 import torch
 
 from latentia import _core
+from latentia._layers.picker import Picker
 from latentia._layers.step_buffers import StepBuffers
 from latentia._ops.attention import Attention, merge
 
@@ -39,9 +40,31 @@ class AbsorbedForm:
         phase("up_projection")
         torch.bmm(q_nope.transpose(0, 1), key_weight, out=self._query.transpose(0, 1))
         phase("attention")
-        self._attention.decode(self._query, q_rope, cache, scale, out=self._output, lse=self._lse)
+        self._attend(q_rope, cache, scale)
         phase("up_projection")
         torch.bmm(self._output.transpose(0, 1), value_weight.mT, out=out.transpose(0, 1))
+
+    def _attend(
+        self, q_rope: torch.Tensor, cache: torch.Tensor, scale: torch.Tensor | None
+    ) -> None:
+        self._attention.decode(self._query, q_rope, cache, scale, out=self._output, lse=self._lse)
+
+
+class SparseForm(AbsorbedForm):
+    """The absorbed form over the keys that the latest indexer picked."""
+
+    def __init__(self, attention: Attention, buffers: StepBuffers, picker: Picker) -> None:
+        super().__init__(attention, buffers, len(picker.lengths))
+        self._picker = picker
+
+    def _attend(
+        self, q_rope: torch.Tensor, cache: torch.Tensor, scale: torch.Tensor | None
+    ) -> None:
+        picks, lengths = self._picker.picks, self._picker.lengths
+        assert picks is not None
+        self._attention.sparse(
+            self._query, q_rope, cache, picks, scale, self._output, self._lse, lengths=lengths
+        )
 
 
 @dataclass(frozen=True)

@@ -8,7 +8,7 @@ import torch
 
 from latentia import _core
 from latentia._core import Error
-from latentia._ops.config import Config
+from latentia._ops.config import Config, IndexerConfig
 
 
 class _HasDict(Protocol):
@@ -130,6 +130,34 @@ class Model:
             return dataclasses.replace(_core.model_config(self, tensor_parallel), **overrides)
         config = _core.model_layer_config(self, layer, tensor_parallel)
         return dataclasses.replace(config, **overrides)
+
+    def indexer_config(self, config: Config | None = None, **overrides: Any) -> IndexerConfig:
+        """The indexer that goes with an attention's `config`. Keywords override its fields.
+
+        Its keys are FP8 beside a quantised latent cache, and its pages hold the same tokens.
+        """
+        config = self.config() if config is None else config
+        if not isinstance(config, Config):
+            raise Error(f"config is a {type(config).__name__}; it must be a latentia.Config")
+        if not self.indexer_layers:
+            raise Error(f"{self.name} is not sparse, so it has no indexer")
+        if config.page_size % self.indexer_pool:
+            raise Error(
+                f"page_size is {config.page_size}; it must be a multiple of the "
+                f"{self.indexer_pool} tokens that one of the indexer's keys stands for"
+            )
+        fields: dict[str, Any] = {
+            "heads": self.indexer_heads,
+            "top_k": self.indexer_top_k // self.indexer_pool,
+            "dim": self.indexer_dim,
+            "dtype": config.dtype,
+            "cache_format": "native" if config.cache_format == "native" else "fp8",
+            "page_size": config.page_size // self.indexer_pool,
+            "max_batch": config.max_batch,
+            "max_tokens": config.max_tokens,
+            "max_context": config.max_context,
+        }
+        return IndexerConfig(**fields | overrides)
 
 
 _core.set_model_class(Model)

@@ -52,7 +52,7 @@ class PhaseTimer:
         for phase, (start, end) in zip(self._phases, itertools.pairwise(events), strict=False):
             if phase is not None:
                 end.synchronize()
-                totals[phase] += start.elapsed_time(end) / 1e3
+                totals[phase] = totals.get(phase, 0.0) + start.elapsed_time(end) / 1e3
         return totals
 
     def reset(self) -> None:

@@ -1,15 +1,19 @@
 import array
+import functools
 import threading
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass
+from typing import Any
 
 import torch
 
 from latentia import _core
 from latentia._core import Error
-from latentia._layers.forms import AbsorbedForm, ExpandedForm, PhaseHook
+from latentia._layers.forms import AbsorbedForm, ExpandedForm, PhaseHook, SparseForm
+from latentia._layers.picker import IndexerInputs, Picker, keys_pool
 from latentia._layers.step_buffers import StepBuffers
 from latentia._ops.attention import Attention
+from latentia._ops.indexer import Indexer
 from latentia._ops.operators import new_handle
 
 
@@ -20,7 +24,14 @@ class _Plan:
     slots: torch.Tensor
     # Each form with its tokens: a slice where they are adjacent, else their indices.
     parts: list[tuple[AbsorbedForm | ExpandedForm, slice | torch.Tensor]]
+    # The q_indptr, kv_lens and block_table of all the requests.
+    requests: tuple[torch.Tensor, torch.Tensor, torch.Tensor]
+    picker: Picker | None
     host: _core.StepPlan | None = None
+
+    @property
+    def batch(self) -> int:
+        return self.requests[1].shape[0]
 
 
 def _host_lengths(lengths: Iterable[int] | torch.Tensor, name: str) -> list[int]:
@@ -40,17 +51,22 @@ class Step:
     `form` is "auto", or forces "absorbed" or "expanded". `chunk_tokens` is how many keys the
     expanded form works on at a time. `workspace` is the caller's uint8 tensor of
     `step_workspace_bytes`, which the `Attention` does not use.
+
+    A sparse model's step has an `indexer`. Requests past its `top_k` then take the "sparse" form,
+    and so do all others if `form` names it.
     """
 
     def __init__(
         self,
         attention: Attention,
         *,
+        indexer: Indexer | None = None,
         form: str = "auto",
         chunk_tokens: int | None = None,
         workspace: torch.Tensor | None = None,
     ) -> None:
-        if form not in ("auto", "absorbed", "expanded"):
+        self._rebuild = functools.partial(Step, form=form, chunk_tokens=chunk_tokens)
+        if form not in ("auto", "absorbed", "expanded") and (form != "sparse" or indexer is None):
             raise Error(f"form is {form!r}; it must be 'auto', 'absorbed' or 'expanded'")
         config, device = attention.config, attention.device
         can_expand = attention.prefill_kernel is not None
@@ -58,9 +74,11 @@ class Step:
             raise Error(f"form is 'expanded', but no prefill kernel runs:\n{attention.explain()}")
         # The choice of form, and the cuts between chunks, depend on the rest of the batch.
         if form == "auto" and (config.batch_invariant or not can_expand):
-            form = "absorbed"
+            form = "sparse" if indexer and config.batch_invariant else "absorbed"
 
         self.attention = attention
+        self.indexer = indexer
+        self._pool = 1 if indexer is None else keys_pool(attention, indexer)
         self.on_phase: PhaseHook | None = None
         """Called with a phase's name as a layer enters it, and with None as the layer ends."""
         self._buffers = StepBuffers(config, device, chunk_tokens, workspace)
@@ -69,12 +87,17 @@ class Step:
             _core.measured_form_costs(device),
             None if form == "auto" else _core.Form[form],
             self.chunk_tokens,
+            None if indexer is None else indexer.config.top_k * self._pool,
         )
         self._plan: _Plan | None = None
         # Held while a call uses the plan or the buffers.
         self._turn = threading.RLock()
         self._planners = _core.Planners()
         self._handle = new_handle(self)
+
+    def __reduce__(self) -> tuple[object, ...]:
+        """A copy has a workspace of its own, and neither a plan nor an `on_phase` hook."""
+        return _copied_step, (self._rebuild, self.attention, self.indexer)
 
     @property
     def chunk_tokens(self) -> int:
@@ -89,6 +112,22 @@ class Step:
         """The form that `plan` chose for each request; empty after `plan_decode`."""
         host = self._plan.host if self._plan else None
         return [form.name for form in host.forms] if host else []
+
+    @property
+    def picks(self) -> torch.Tensor | None:
+        """The slots that the latest indexer picked in this plan, for the sparse form's tokens.
+
+        They are int32, and -1 where a token has fewer. Layers without an indexer attend to them.
+        Set them to hand them on from another step, such as an earlier pipeline stage's.
+        """
+        return self._plan.picker.picks if self._plan and self._plan.picker else None
+
+    @picks.setter
+    def picks(self, picks: torch.Tensor | None) -> None:
+        if (picker := self._planned().picker) is not None:
+            picker.picks = picks
+        elif picks is not None:
+            raise Error("picks were given, but the step's plan has no sparse request")
 
     def plan(
         self,
@@ -113,7 +152,8 @@ class Step:
         with self._turn:
             self._forget_plan()
             arrays = self._upload(host)
-            all_indptr, all_lens, absorbed, expanded, q_indptr, absorbed_lens, *chunks = arrays
+            all_indptr, all_lens, absorbed, expanded, q_indptr, absorbed_lens, *more = arrays
+            sparse, sparse_indptr, sparse_lens, *chunks = more
             parts: list[tuple[AbsorbedForm | ExpandedForm, slice | torch.Tensor]] = []
             if len(absorbed):
                 attention.plan(q_indptr, absorbed_lens, block_table, max_q_len=host.max_q_len)
@@ -126,7 +166,14 @@ class Step:
                 parts.append((expand, host.expanded_slice or expanded.long()))
             tokens = sum(q_lens)
             places = self._locate(all_indptr, all_lens, block_table, tokens, None, positions, slots)
-            self._plan = _Plan(tokens, *places, parts, host)
+            requests, picker = (all_indptr, all_lens, block_table), None
+            if self.indexer is not None and len(sparse):
+                longest, rows = host.sparse_max_q_len, host.sparse_slice or sparse.long()
+                self.indexer.plan(sparse_indptr, sparse_lens, block_table, longest, self._pool)
+                _, keys = self._places(requests, tokens)
+                picker = Picker(self.indexer, self._pool, rows, keys, places[1])
+                parts.append((SparseForm(attention, self._buffers, picker), rows))
+            self._plan = _Plan(tokens, *places, parts, requests, picker, host)
 
     def plan_decode(
         self,
@@ -144,21 +191,47 @@ class Step:
 
         The tensors are those of `Attention.plan`. `tokens` counts the rows that the layers will
         get; those that no request owns are padding, and are not cached. With a `tree_mask`,
-        a token's position follows from its depth in the tree.
+        a token's position follows from its depth in the tree. With an indexer, every request takes
+        the sparse form.
         """
         limit = self.attention.config.max_tokens
         if not (isinstance(tokens, int) and 0 <= tokens <= limit):
             raise Error(f"tokens is {tokens!r}; it must be from 0 to max_tokens, {limit}")
+        if self.indexer is not None and tree_mask is not None:
+            raise Error("tree_mask is not supported with an indexer; verify drafts as a chain")
         with self._turn:
-            self.attention.plan(q_indptr, kv_lens, block_table, max_q_len, tree_mask=tree_mask)
+            if self.indexer is None:
+                self.attention.plan(q_indptr, kv_lens, block_table, max_q_len, tree_mask=tree_mask)
+            else:
+                self.indexer.plan(q_indptr, kv_lens, block_table, max_q_len, self._pool)
             self._forget_plan()
             if tree_mask is not None and len(tree_mask) < tokens:
                 raise Error(f"tree_mask has {len(tree_mask)} words; it must have {tokens}")
             places = self._locate(
                 q_indptr, kv_lens, block_table, tokens, tree_mask, positions, slots
             )
-            absorb = AbsorbedForm(self.attention, self._buffers, tokens)
-            self._plan = _Plan(tokens, *places, [(absorb, slice(None))])
+            requests, picker = (q_indptr, kv_lens, block_table), None
+            if self.indexer is None:
+                form = AbsorbedForm(self.attention, self._buffers, tokens)
+            else:
+                _, keys = self._places(requests, tokens)
+                picker = Picker(self.indexer, self._pool, slice(None), keys, places[1])
+                form = SparseForm(self.attention, self._buffers, picker)
+            self._plan = _Plan(tokens, *places, [(form, slice(None))], requests, picker)
+
+    def _planned(self) -> _Plan:
+        if self._plan is None:
+            raise Error("the step has no plan; call plan or plan_decode before the layers")
+        return self._plan
+
+    def _places(
+        self, requests: tuple[torch.Tensor, torch.Tensor, torch.Tensor], tokens: int
+    ) -> tuple[torch.Tensor, torch.Tensor]:
+        """Each token's request, and its place among that request's keys. Padding has 0 and -1."""
+        owners, keys = requests[0].new_empty(tokens), requests[0].new_empty(tokens)
+        slots = torch.empty_like(keys, dtype=torch.int64)
+        self.attention.locate(*requests, keys, slots, requests=owners)
+        return owners.clamp(min=0), keys.masked_fill(owners < 0, -1)
 
     def _forget_plan(self) -> None:
         self._plan = None
@@ -213,56 +286,102 @@ class Step:
     def _attend(
         self,
         q: torch.Tensor,
-        kv: torch.Tensor,
+        kv: torch.Tensor | None,
         cache: torch.Tensor,
         scale: torch.Tensor | None,
         up_weight: torch.Tensor,
-        norm_weight: torch.Tensor,
-        inverse_frequencies: torch.Tensor,
+        norm_weight: torch.Tensor | None,
+        inverse_frequencies: torch.Tensor | None,
         norm_epsilon: float,
         rotary_scale: float,
         rotary_style: str,
+        sinks: torch.Tensor | None,
+        *indexer_inputs: Any,
     ) -> torch.Tensor:
-        """All of a layer between its input and output projections. Overwrites `q` and `kv`."""
+        """All of a layer between its input and output projections. Overwrites `q` and `kv`.
+
+        Without a `norm_weight`, both are already normalised and rotated. Without `kv`, an earlier
+        layer has written the cache. `indexer_inputs` are those of `IndexerInputs`, or all None.
+        """
         if torch.compiler.is_dynamo_compiling():
             weights = up_weight, norm_weight, inverse_frequencies
             numbers = norm_epsilon, rotary_scale, rotary_style
             traced: torch.Tensor = torch.ops.latentia.layer_attention(
-                self._handle, q, kv, cache, scale, *weights, *numbers
+                self._handle, q, kv, cache, scale, *weights, *numbers, sinks, *indexer_inputs
             )
             return traced
         with self._turn:
             self._planners.require_own_plan("Step")
-            plan, config, buffers = self._plan, self.attention.config, self._buffers
-            if plan is None:
-                raise Error("the step has no plan; call plan or plan_decode before the layers")
+            plan, config = self._planned(), self.attention.config
             if q.shape[0] != plan.tokens:
                 raise Error(
                     f"hidden has {q.shape[0]} tokens; the step was planned for {plan.tokens}"
                 )
+            if self.indexer is not None:
+                self._pick(self.indexer, plan.picker, IndexerInputs(*indexer_inputs))
             self._enter("attention")
-            latent, rope = kv.split_with_sizes((config.latent_dim, config.rope_dim), 1)
-            self.attention.fused_append(
-                cache,
-                latent,
-                rope,
-                plan.slots,
-                scale,
-                q_rope=q[..., config.nope_dim :],
-                positions=plan.positions,
-                norm_weight=norm_weight,
-                inverse_frequencies=inverse_frequencies,
-                norm_epsilon=norm_epsilon,
-                rotary_scale=rotary_scale,
-                rotary_style=rotary_style,
-            )
-            out = q.new_empty(plan.tokens, config.heads, config.value_dim)
-            for form, rows in plan.parts:
-                if isinstance(rows, slice):
-                    form(q[rows], cache, scale, up_weight, out[rows], self._enter)
-                    continue
+            if kv is not None:
+                latent, rope = kv.split_with_sizes((config.latent_dim, config.rope_dim), 1)
+                if norm_weight is None:
+                    self.attention.append(cache, latent, rope, plan.slots, scale)
+                else:
+                    self.attention.fused_append(
+                        cache,
+                        latent,
+                        rope,
+                        plan.slots,
+                        scale,
+                        q_rope=q[..., config.nope_dim :],
+                        positions=plan.positions,
+                        norm_weight=norm_weight,
+                        inverse_frequencies=inverse_frequencies,
+                        norm_epsilon=norm_epsilon,
+                        rotary_scale=rotary_scale,
+                        rotary_style=rotary_style,
+                    )
+            return self._run_forms(plan, q, cache, scale, up_weight, sinks)
+
+    def _pick(self, indexer: Indexer, picker: Picker | None, inputs: IndexerInputs) -> None:
+        if inputs.cache is None:
+            if picker is not None and picker.picks is None:
+                raise Error(
+                    "this layer reuses an earlier layer's picks, but no layer with an indexer "
+                    "has run since the step was planned; run one, or set step.picks"
+                )
+            return
+        self._enter("indexer")
+        # Short requests store their keys too, for when they have grown.
+        indexer.append(inputs.cache, inputs.new_keys, inputs.new_slots)
+        if picker is not None:
+            picker.pick(inputs)
+
+    def _run_forms(
+        self,
+        plan: _Plan,
+        q: torch.Tensor,
+        cache: torch.Tensor,
+        scale: torch.Tensor | None,
+        up_weight: torch.Tensor,
+        sinks: torch.Tensor | None,
+    ) -> torch.Tensor:
+        config, buffers = self.attention.config, self._buffers
+        out = q.new_empty(plan.tokens, config.heads, config.value_dim)
+        for form, rows in plan.parts:
+            if isinstance(rows, slice):
+                own_q, own_out = q[rows], out[rows]
+            else:
                 own_q, own_out = buffers.query[: len(rows)], buffers.output[: len(rows)]
                 torch.index_select(q, 0, rows, out=own_q)
-                form(own_q, cache, scale, up_weight, own_out, self._enter)
+            form(own_q, cache, scale, up_weight, own_out, self._enter)
+            if sinks is not None:
+                # Every form leaves its LSE here. The keys keep this share of the softmax.
+                own_out *= (buffers.lse[: len(own_out)] - sinks).sigmoid_().unsqueeze(2)
+            if not isinstance(rows, slice):
                 out.index_copy_(0, rows, own_out)
-            return out
+        return out
+
+
+def _copied_step(
+    rebuild: Callable[..., Step], attention: Attention, indexer: Indexer | None
+) -> Step:
+    return rebuild(attention, indexer=indexer)

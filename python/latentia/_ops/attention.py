@@ -5,6 +5,7 @@ and autograd does not see them. `scale` belongs to the "fp8" cache format alone:
 device, which a stored value is multiplied by.
 """
 
+import functools
 import warnings
 
 import torch
@@ -53,6 +54,17 @@ class Attention:
         self._workspace = workspace
         self._native = _core.Attention(config, self._device, settings, workspace)
         self._handle = new_handle(self)
+        self._rebuild = functools.partial(
+            Attention,
+            backend=backend,
+            decode_backend=decode_backend,
+            prefill_backend=prefill_backend,
+            tuning_table=tuning_table,
+        )
+
+    def __reduce__(self) -> tuple[object, ...]:
+        """A copy has a workspace of its own, and no plan."""
+        return self._rebuild, (self._config, self._device)
 
     @property
     def config(self) -> Config:

@@ -38,6 +38,11 @@ class Indexer:
         self._workspace = workspace
         self._native = _core.Indexer(config, self._device, backend, workspace)
         self._handle = new_handle(self)
+        self._backend = backend
+
+    def __reduce__(self) -> tuple[object, ...]:
+        """A copy has a workspace of its own, and no plan."""
+        return Indexer, (self._config, self._device, None, self._backend)
 
     @property
     def config(self) -> IndexerConfig:

@@ -100,9 +100,11 @@ _define(
 )
 # One operator for all that depends on the plan, so that a new plan needs no new compilation.
 _define(
-    "layer_attention(SymInt handle, Tensor(a!) q, Tensor(b!) kv, Tensor(c!) cache, Tensor? scale, "
-    "Tensor up_weight, Tensor norm_weight, Tensor inverse_frequencies, float norm_epsilon, "
-    "float rotary_scale, str rotary_style) -> Tensor",
+    "layer_attention(SymInt handle, Tensor(a!) q, Tensor(b!)? kv, Tensor(c!) cache, Tensor? scale, "
+    "Tensor up_weight, Tensor? norm_weight, Tensor? inverse_frequencies, float norm_epsilon, "
+    "float rotary_scale, str rotary_style, Tensor? sinks, Tensor? indexer_q, "
+    "Tensor? indexer_weights, Tensor? new_keys, Tensor? new_slots, Tensor(d!)? indexer_cache"
+    ") -> Tensor",
     lambda handle, *arguments: _owners[handle]._attend(*arguments),
     _layer_output,
 )

@@ -1,19 +1,34 @@
-"""A layer of a transformers `Cache` that keeps latent rows in pages."""
+"""A layer of a transformers `Cache` that keeps latent rows, and an indexer's keys, in pages."""
 
+from collections.abc import Callable, Sequence
 from typing import Any, NoReturn
 
 import torch
 from torch import Tensor
-from transformers.cache_utils import Cache, CacheLayerMixin, DynamicCache, DynamicLayer
+from transformers import PreTrainedConfig
+from transformers.cache_utils import Cache, CacheLayerMixin, DynamicCache
 
 from latentia._core import Error
-from latentia._ops.attention import Attention
+from latentia._layers.layer import Layer
+
+# How far the cache of an indexer that pools its keys can be cropped.
+_MOST_TOKENS_TAKEN_BACK = 64
 
 
 def block_table(batch: int, pages_each: int, device: torch.device) -> Tensor:
     """The table of `PagedLayer.extend`'s pages. They interleave, so more leave it unchanged."""
     pages = torch.arange(batch * pages_each, dtype=torch.int32, device=device)
     return pages.view(pages_each, batch).T.contiguous()
+
+
+def _grown(old: Tensor, new_cache: Callable[[int], Tensor], batch: int, pages_each: int) -> Tensor:
+    if pages_each <= len(old):
+        return old
+    pages_each += pages_each // 16 + 1  # Spare pages keep the copies rare.
+    pages: Tensor = new_cache(pages_each * batch).unflatten(0, (pages_each, -1))
+    if len(old):
+        pages[: len(old)] = old
+    return pages
 
 
 class PagedLayer(CacheLayerMixin):
@@ -29,22 +44,27 @@ class PagedLayer(CacheLayerMixin):
 
     def reset(self) -> None:
         self.pages = torch.empty(0, 0)  # [pages of each row, B, page_size, row]
+        self.indexer_pages = torch.empty(0, 0)
+        self.indexer_state: Tensor | None = None
         self.mask = torch.empty(0, 0, dtype=torch.bool)  # [B, columns]
         self.is_initialized = False
+        self._most_columns = 0
 
-    def extend(self, attention: Attention, mask: Tensor, pages_each: int) -> Tensor:
-        """Makes room for the tokens of `mask`, and returns the cache for a `Layer`."""
+    def extend(self, layer: Layer, mask: Tensor, pages_each: int, owns_latents: bool) -> None:
+        """Makes room for the tokens of `mask`."""
         if not self.get_seq_length():
-            self.pages = torch.empty(0, 0)
-        if pages_each > len(self.pages):
-            old = self.pages
-            pages_each += pages_each // 16 + 1  # Spare pages keep the copies rare.
-            self.pages = attention.new_cache(pages_each * len(mask)).unflatten(0, (pages_each, -1))
-            if len(old):
-                self.pages[: len(old)] = old
+            self.reset()
+            self.indexer_state = layer.new_indexer_state(len(mask), _MOST_TOKENS_TAKEN_BACK)
+        attention, indexer = layer.step.attention, layer.step.indexer
+        if owns_latents:
+            self.pages = _grown(self.pages, attention.new_cache, len(mask), pages_each)
+        if indexer is not None and layer.has_indexer:
+            self.indexer_pages = _grown(
+                self.indexer_pages, indexer.new_cache, len(mask), pages_each
+            )
         self.mask = mask
         self.is_initialized = True
-        return self.pages.flatten(0, 1)
+        self._most_columns = max(self._most_columns, mask.shape[1])
 
     def get_seq_length(self) -> int:
         return self.mask.shape[1]
@@ -57,15 +77,28 @@ class PagedLayer(CacheLayerMixin):
 
     def crop(self, tokens_to_remove: int) -> None:
         # A negative count is removed. Older releases of transformers pass the length to keep.
-        self.mask = self.mask[:, : tokens_to_remove or None]
+        mask = self.mask[:, : tokens_to_remove or None]
+        too_far = 0 < mask.shape[1] < self._most_columns - _MOST_TOKENS_TAKEN_BACK
+        if too_far and self.indexer_state is not None:
+            raise Error(
+                f"a cache of pooled keys can be cropped by {_MOST_TOKENS_TAKEN_BACK} tokens at most"
+            )
+        self.mask = mask
 
     def batch_select_indices(self, indices: Tensor) -> None:
-        if self.get_seq_length():
-            self.pages = self.pages[:, indices].contiguous()
-            self.mask = self.mask[indices]
+        if not self.get_seq_length():
+            return
+        indices = torch.as_tensor(indices)
+        self.pages, self.indexer_pages = (
+            pages[:, indices.to(pages.device)].contiguous() if len(pages) else pages
+            for pages in (self.pages, self.indexer_pages)
+        )
+        if self.indexer_state is not None:
+            self.indexer_state = self.indexer_state[indices.to(self.indexer_state.device)]
+        self.mask = self.mask[indices.to(self.mask.device)]
 
     def reorder_cache(self, beam_idx: Tensor) -> None:
-        self.batch_select_indices(beam_idx.to(self.mask.device))
+        self.batch_select_indices(beam_idx)
 
     def batch_repeat_interleave(self, repeats: int) -> None:
         self.batch_select_indices(torch.arange(len(self.mask)).repeat_interleave(repeats))
@@ -76,14 +109,29 @@ class PagedLayer(CacheLayerMixin):
     lazy_initialization = update
 
 
-def paged_layers(cache: Cache, count: int) -> list[PagedLayer]:
-    """The cache's layers. An empty `DynamicCache` is converted in place, for its owner to keep."""
+def paged_layers(
+    cache: Cache, config: PreTrainedConfig, indices: Sequence[int]
+) -> dict[int, PagedLayer]:
+    """The cache's MLA layers. An empty `DynamicCache` is converted in place, for its owner to keep.
+
+    A hybrid's other layers stay as they are.
+    """
     if not isinstance(cache, DynamicCache) or cache.offloading:
         name = "an offloaded cache" if cache.offloading else type(cache).__name__
         raise Error(f"{name} is not supported; leave cache_implementation at its default")
-    if all(type(layer) is DynamicLayer and not layer.get_seq_length() for layer in cache.layers):
-        cache.layers = [PagedLayer() for _ in range(count)]
-    layers = [layer for layer in cache.layers if isinstance(layer, PagedLayer)]
-    if len(layers) != count:
+    if not cache.layers:
+        cache.layers = DynamicCache(config=config).layers
+    own = [cache.layers[index] for index in indices if index < len(cache.layers)]
+    if len(own) == len(indices) and all(_is_unused(layer) for layer in own):
+        own = [PagedLayer() for _ in indices]
+        for index, layer in zip(indices, own, strict=True):
+            cache.layers[index] = layer
+    paged = [layer for layer in own if isinstance(layer, PagedLayer)]
+    if len(paged) != len(indices):
         raise Error("the cache was filled by another model, or before this one was patched")
-    return layers
+    return dict(zip(indices, paged, strict=True))
+
+
+def _is_unused(layer: Any) -> bool:
+    # A layer that reads another's cache has a placeholder, which has no length.
+    return not isinstance(layer, PagedLayer) and not getattr(layer, "get_seq_length", int)()

@@ -2,193 +2,232 @@
 
 import functools
 import inspect
-import itertools
-from dataclasses import dataclass
-from typing import Any, NoReturn, TypeVar
+from typing import Any, TypeVar
 
 import torch
 from torch import Tensor, nn
-from transformers import DynamicCache, PreTrainedModel
+from transformers import DynamicCache, PreTrainedConfig, PreTrainedModel
 
 from latentia._core import Error
 from latentia._layers.layer import Layer
 from latentia._layers.model import Model
-from latentia._layers.step import Step
-from latentia._ops.attention import Attention
-from latentia.integrations._paged_cache import PagedLayer, block_table, paged_layers
+from latentia._layers.parts import make_parts
+from latentia._layers.rotary import Frequencies, frequencies_vary
+from latentia._layers.weights import is_unaltered
+from latentia.integrations._paged_cache import paged_layers
+from latentia.integrations._patched_attention import PatchedAttention, Steps, check_containers
+from latentia.integrations._patched_call import Call
 
 __all__ = ["MODEL_TYPES", "patch"]
 
-MODEL_TYPES = ("axk1", "deepseek_v2", "deepseek_v3", "glm4_moe_lite", "minicpm3", "youtu")
+MODEL_TYPES = (
+    "axk1",
+    "axk2",
+    "bailing_hybrid",
+    "deepseek_v2",
+    "deepseek_v3",
+    "deepseek_v32",
+    "glm4_moe_lite",
+    "glm5_next",
+    "glm_moe_dsa",
+    "hy_v4",
+    "hy_v4_vl",
+    "kimi_k25",
+    "kimi_linear",
+    "longcat_flash",
+    "minicpm3",
+    "mistral4",
+    "mistral_large4",
+    "sarvam_mla",
+    "youtu",
+)
 
 _Model = TypeVar("_Model", bound=PreTrainedModel)
 
 
 def patch(model: _Model, *, backend: str = "auto", **limits: Any) -> _Model:
-    """Replaces the model's attention modules with `Layer`s over the same weights, in place.
+    """Makes the model's MLA modules run as `Layer`s over their own submodules, in place.
 
-    Move and cast the model first. `limits` override fields of the `Config`, such as `max_tokens`
-    (longer inputs are cut into steps), `max_batch` and `cache_format`.
+    `limits` override fields of the `Config`, such as `max_tokens` (longer inputs are cut into
+    steps) and `cache_format`. `max_batch` and `max_context` grow with need unless they are given.
     """
-    decoder: Any = model.base_model
-    modules = _attention_modules(model)
-    weight = modules[0].get_parameter("kv_a_layernorm.weight")
-    sizes = Model.from_config(model.config)
-    fields: dict[str, Any] = {"dtype": weight.dtype, "max_tokens": 2048} | limits
-    config = sizes.config(**fields)
-    if (config.dtype, config.heads) != (weight.dtype, sizes.heads):
-        raise Error("dtype and heads come from the model; they cannot be overridden")
-    if config.cache_format == "fp8":
-        raise Error("cache_format is 'fp8', which needs a scale for each layer; use 'fp8_block'")
-    step = Step(Attention(config, weight.device, backend=backend))
-    # All are built before any is installed, so that a refusal leaves the model as it was.
-    patched = [_PatchedAttention(sizes, step, *each) for each in enumerate(modules)]
-    for block, module in zip(decoder.layers, patched, strict=True):
-        block.self_attn = module.train(model.training)
-    names = list(inspect.signature(decoder.forward).parameters)
-    decoder.register_forward_pre_hook(functools.partial(_prepare, step, names), with_kwargs=True)
-    return model
-
-
-def _attention_modules(model: PreTrainedModel) -> list[nn.Module]:
-    kind = model.config.model_type
-    if kind not in MODEL_TYPES:
-        raise Error(f"model_type is {kind!r}; it must be one of {', '.join(MODEL_TYPES)}")
-    decoder: Any = model.base_model
-    modules: list[nn.Module] = [block.self_attn for block in decoder.layers]
+    decoder = _find_decoder(model)
+    modules: list[Any] = [each for each in decoder.modules() if hasattr(each, "kv_b_proj")]
     if any(isinstance(module, Layer) for module in modules):
         raise Error("the model is already patched")
     if not all(type(module).__module__.startswith("transformers.models.") for module in modules):
         raise Error("the model has its own attention code; load it without trust_remote_code")
-    devices = {str(weight.device) for module in modules for weight in module.parameters()}
-    if len(devices) > 1:
-        raise Error(f"the model's attention is on {', '.join(sorted(devices))}; use one device")
-    return modules
+    sizes = _read_config(decoder.config)
+    dtype = decoder.dtype
+    if (limits.get("dtype", dtype), limits.get("heads", sizes.heads)) != (dtype, sizes.heads):
+        raise Error("dtype and heads come from the model; they cannot be overridden")
+    if "softmax_scale" in limits:
+        raise Error("softmax_scale comes from the model; set its attention modules' scaling")
+    if limits.get("cache_format") == "fp8":
+        raise Error("cache_format is 'fp8', which needs a scale for each layer; use 'fp8_block'")
+    steps = Steps(sizes, backend, {"max_tokens": 2048} | limits)
+
+    # All are checked before any is changed, so that a refusal leaves the model as it was.
+    for module in modules:
+        _check_attention(module, sizes)
+    if (kind := decoder.config.model_type).removesuffix("_text") not in MODEL_TYPES:
+        raise Error(f"{kind}'s attention code may do more than its config and weights show")
+    for module in modules:
+        device = next(module.o_proj.parameters(), torch.empty(0, device="meta")).device
+        # Weights that are offloaded, or wait for autocast, do not tell where and how they will run.
+        if device.type == "cpu" or (device.type == "cuda" and dtype != torch.float32):
+            module.step = steps.find(module, device, dtype, 1, 1).step
+    for module in modules:
+        PatchedAttention.adopt(module, steps)
+    names = list(inspect.signature(decoder.forward).parameters)
+    prepare = functools.partial(_prepare, steps, [module.layer_idx for module in modules], names)
+    decoder.register_forward_pre_hook(prepare, with_kwargs=True)
+    return model
 
 
-@dataclass(frozen=True)
-class _Part:
-    """As many of a call's tokens as one step holds."""
-
-    tokens: slice
-    q_lens: list[int]
-    kv_lens: list[int]
-
-
-class _Call:
-    """One forward pass of a padded batch, as steps over its real tokens."""
-
-    def __init__(
-        self, step: Step, caches: list[PagedLayer] | None, mask: Tensor, positions: Tensor
-    ) -> None:
-        config = step.attention.config
-        self.caches, self.mask = caches, mask
-        self._step = step
-        new = mask[:, mask.shape[1] - positions.shape[1] :]
-        q_lens, kv_lens = torch.stack([new.sum(1), mask.sum(1)]).tolist()
-        tokens = sum(q_lens)
-        self.rows = None if tokens == new.numel() else new.flatten().nonzero().squeeze(1)
-        self._positions = self.select(positions.expand(new.shape).flatten().contiguous())
-        self.pages_each = max(1, -(-max(kv_lens) // config.page_size))
-        self._table = block_table(len(mask), self.pages_each, mask.device)
-        self.parts = [
-            _cut_part(q_lens, kv_lens, start, start + config.max_tokens)
-            for start in range(0, max(tokens, 1), config.max_tokens)
-        ]
-        self._planned: _Part | None = None
-        self.plan(self.parts[-1])  # It has the longest contexts: refuse them before any write.
-
-    def select(self, padded: Tensor) -> Tensor:
-        return padded if self.rows is None else padded[self.rows]
-
-    def plan(self, part: _Part) -> None:
-        if part is not self._planned:
-            positions = self._positions[part.tokens]
-            self._step.plan(part.q_lens, part.kv_lens, self._table, positions=positions)
-            self._planned = part
+def _find_decoder(model: nn.Module) -> Any:
+    """The language model proper, inside any head, multimodal wrapper or adapter."""
+    decoders = [
+        module
+        for module in model.modules()
+        if isinstance(module, PreTrainedModel)
+        and isinstance(layers := getattr(module, "layers", None), nn.ModuleList)
+        and any(hasattr(each, "kv_b_proj") for each in layers.modules())
+    ]
+    if len(decoders) == 1:
+        return decoders[0]
+    if not decoders:
+        Model.from_config(model.config)  # type: ignore[arg-type]  # It usually knows the cause.
+    raise Error(f"the model has {len(decoders)} decoders with MLA layers; patch one at a time")
 
 
-def _cut_part(q_lens: list[int], kv_lens: list[int], start: int, stop: int) -> _Part:
-    part = _Part(slice(start, stop), [], [])
-    for end, queries, keys in zip(itertools.accumulate(q_lens), q_lens, kv_lens, strict=True):
-        later = min(max(end - stop, 0), queries)
-        part.q_lens.append(min(max(end - start, 0), queries) - later)
-        part.kv_lens.append(keys - later)
-    return part
+def _read_config(config: PreTrainedConfig) -> Model:
+    """Only what this type's code reads counts, so that the results are the unpatched model's."""
+    given, known = config.to_dict(), type(config)().to_dict()
+    fields = {name: value for name, value in given.items() if name in known}
+    if "llama_4_scaling_beta" not in (known.get("rope_parameters") or {}):
+        rope = fields["rope_parameters"] = dict(fields.get("rope_parameters") or {})
+        rope.pop("llama_4_scaling_beta", None)
+    for name in ("sliding_window", "attention_chunk_size"):  # Every model's cache reads these.
+        fields[name] = given.get(name)
+    model = Model.from_config(fields)
+    if model.layer_refusal:
+        raise Error(f"{model.name}'s attention is not supported: {model.layer_refusal}")
+    return model
+
+
+def _check_attention(module: Any, model: Model) -> None:
+    if "forward" in vars(module) and "_old_forward" not in vars(module):
+        raise Error(f"layer {module.layer_idx}'s attention has had its forward replaced")
+    check_containers(module, type(module))
+    config = model.config(layer=module.layer_idx)
+    expected = nn.Module()
+    for name, part in make_parts(model, module.layer_idx, config, torch.device("meta")).items():
+        setattr(expected, name, part)
+    pairs = [("", module, expected)]
+    if hasattr(expected, "indexer") and getattr(module, "indexer", None) is not None:
+        pairs.append(("indexer.", module.indexer, expected.get_submodule("indexer")))
+    for prefix, found, wanted in pairs:
+        for name in sorted(_part_names(found) ^ _part_names(wanted)):
+            fault = "lacks" if hasattr(wanted, name) else "has"
+            raise Error(
+                f"layer {module.layer_idx}'s attention {fault} {prefix}{name}, "
+                f"unlike the layer that {model.name}'s config describes"
+            )
+
+
+def _part_names(module: nn.Module) -> set[str]:
+    members = module._modules | module._parameters
+    return {name for name, member in members.items() if member is not None}
 
 
 def _prepare(
-    step: Step, names: list[str], decoder: Any, args: tuple[Any, ...], kwargs: dict[str, Any]
+    steps: Steps,
+    indices: list[int],
+    names: list[str],
+    decoder: Any,
+    args: tuple[Any, ...],
+    kwargs: dict[str, Any],
 ) -> tuple[tuple[()], dict[str, Any]] | None:
-    """Plans the decoder's call, and adds the plan to the keywords that reach each attention."""
+    """Describes the decoder's call, and adds that to the keywords that reach each attention."""
     kwargs = dict(zip(names, args, strict=False)) | kwargs
     inputs = kwargs.get("input_ids")
     if inputs is None and (inputs := kwargs.get("inputs_embeds")) is None:
         return None  # The decoder says what is missing.
-    if kwargs.get("output_attentions", decoder.config.output_attentions):
-        raise Error("output_attentions is not supported: the kernels never form the weights")
+    if type(kwargs.get("cache")).__module__.startswith(
+        "transformers.generation.continuous_batching"
+    ):
+        return None  # Such a cache stays with transformers' attention.
+    _check_options(decoder.config, kwargs)
 
     # Later releases of transformers 5 name the argument `cache`, and take either name.
     cache_name = "cache" if "cache" in names else "past_key_values"
     cache = kwargs.setdefault(cache_name, kwargs.pop("past_key_values", None))
     use_cache = kwargs.get("use_cache")
     if cache is None and (decoder.config.use_cache if use_cache is None else use_cache):
-        cache = kwargs[cache_name] = DynamicCache()
-    caches = None if cache is None else paged_layers(cache, len(decoder.layers))
-    past = caches[0].get_seq_length() if caches else 0
-    batch, columns, device = inputs.shape[0], past + inputs.shape[1], step.attention.device
+        cache = kwargs[cache_name] = DynamicCache(config=decoder.config)
+    caches = {} if cache is None else paged_layers(cache, decoder.config, indices)
+    cached_mask = caches[indices[0]].mask if caches else torch.empty(0, 0)
+    past, (batch, new) = cached_mask.shape[1], inputs.shape[:2]
 
     mask, positions = kwargs.get("attention_mask"), kwargs.get("position_ids")
     if positions is None:
-        positions = torch.arange(past, columns, device=device)[None]
+        positions = torch.arange(past, past + new, device=inputs.device)[None]
+    elif positions.dim() == 3:
+        positions = positions[0]  # Images have more axes, which the rotary module's output holds.
     elif mask is None and cache is None and (positions.diff() != 1).any():
         raise Error("position_ids describe packed sequences, which are not supported; pad instead")
     if mask is None:
-        mask = torch.ones(batch, columns, dtype=torch.bool, device=device)
-    if not isinstance(mask, Tensor) or mask.shape != (batch, columns):
-        raise Error(f"attention_mask must be [{batch}, {columns}]: cached, then new tokens")
-    mask = mask.to(device, torch.bool, copy=True)
-    if caches and past and not torch.equal(mask[:, :past], caches[0].mask):
+        mask = torch.ones(batch, past + new, dtype=torch.bool, device=inputs.device)
+    if not isinstance(mask, Tensor) or mask.shape != (batch, past + new):
+        raise Error(f"attention_mask must be [{batch}, {past + new}]: cached, then new tokens")
+    mask = mask.to(inputs.device, torch.bool, copy=True)
+    if past and not torch.equal(mask[:, :past], cached_mask.to(mask.device)):
         raise Error("attention_mask must start with the mask that the cache was filled under")
 
-    kwargs["latentia_call"] = _Call(step, caches, mask, positions.to(device))
-    # transformers passes a 4-D mask on as it is, which saves building a square one.
-    kwargs["attention_mask"] = mask.new_empty(0, 0, 0, 0)
+    config, frequencies = steps.config, _fixed_frequencies(decoder, steps.model)
+    call = Call(caches, mask, positions, frequencies, config.max_tokens, config.page_size)
+    steps.check(batch, call.longest)
+    kwargs["latentia_call"] = call
+    _skip_square_mask(steps.model, decoder.config, kwargs, inputs)
     return (), kwargs
 
 
-class _NoGradient(torch.autograd.Function):
-    """Without this, a backward pass would skip attention in silence."""
+def _check_options(config: Any, kwargs: dict[str, Any]) -> None:
+    if kwargs.get("output_attentions", config.output_attentions):
+        raise Error("output_attentions is not supported: the kernels never form the weights")
+    if (causal := kwargs.get("is_causal", getattr(config, "is_causal", None))) in (False, 0):
+        raise Error(f"is_causal is {causal}; a patched model attends causally")
+    if kwargs.get("cu_seq_lens_q") is not None:
+        raise Error(
+            "cu_seq_lens_q describes packed sequences, which are not supported; pad instead"
+        )
 
-    @staticmethod
-    def forward(context: Any, out: Tensor, hidden: Tensor) -> Tensor:
-        return out
 
-    @staticmethod
-    def backward(context: Any, *gradients: Tensor) -> NoReturn:
-        raise Error("a patched model has no backward pass; Latentia is for inference")
+def _fixed_frequencies(decoder: Any, model: Model) -> Frequencies | None:
+    """The rotary module's frequencies, if they and the positions say all that it computes."""
+    rotary: Any = getattr(decoder, "rotary_emb", None)
+    if (
+        type(rotary).__module__ != type(decoder).__module__
+        or not is_unaltered(rotary)
+        or hasattr(rotary, "mrope_section")
+        or rotary.rope_type != model.rope_type
+        or model.learned_rotary
+        or frequencies_vary(model)
+    ):
+        return None
+    return Frequencies(rotary.inv_freq, rotary.attention_scaling)
 
 
-class _PatchedAttention(Layer):
-    def __init__(self, model: Model, step: Step, index: int, original: nn.Module) -> None:
-        super().__init__(model, step, weights=original.state_dict())
-        self.layer_idx = index
+def _skip_square_mask(model: Model, config: Any, kwargs: dict[str, Any], inputs: Tensor) -> None:
+    """transformers passes on a mask that is 4-D or is one for each type of layer, as it is."""
+    if model.indexer_layers:
+        return  # A sparse model's mask is a row of counts.
+    if model.layers == model.total_layers:
+        kwargs["attention_mask"] = inputs.new_empty(0, 0, 0, 0, dtype=torch.bool)
+        return
+    # The releases of transformers that lack these hybrids lack this function too.
+    from transformers.masking_utils import create_recurrent_attention_mask
 
-    def forward(  # type: ignore[override]
-        self, hidden_states: Tensor, *, latentia_call: _Call, **_: Any
-    ) -> tuple[Tensor, None]:
-        call = latentia_call
-        paged = call.caches[self.layer_idx] if call.caches else PagedLayer()
-        cache = paged.extend(self.step.attention, call.mask, call.pages_each)
-        padded = hidden_states.flatten(0, 1)
-        hidden = call.select(padded)
-        outs = []
-        for part in call.parts:
-            call.plan(part)
-            outs.append(super().forward(hidden[part.tokens], cache))
-        out = outs[0] if len(outs) == 1 else torch.cat(outs)
-        if call.rows is not None:
-            out = torch.zeros_like(padded).index_copy_(0, call.rows, out)
-        if hidden_states.requires_grad:
-            out = _NoGradient.apply(out, hidden_states)  # type: ignore[no-untyped-call]
-        return out.view_as(hidden_states), None
+    recurrent = create_recurrent_attention_mask(config, inputs, kwargs.get("attention_mask"))
+    kwargs["attention_mask"] = {"full_attention": None, "linear_attention": recurrent}

@@ -11,6 +11,7 @@ from latentia import _core
 from latentia._core import Error
 from latentia._layers.layer import Layer
 from latentia._layers.model import Model
+from latentia._layers.parts import without_extras
 from latentia._ops.config import Config
 from latentia._runtime.executor import StepInputs
 from latentia._runtime.runtime import Runtime
@@ -177,7 +178,7 @@ class Replay:
 
     def _setup(self) -> dict[str, Any]:
         model, config, device = self._model, self._config, self._device
-        left_out = [model.layer_refusal] if model.layer_refusal else []
+        _, left_out = without_extras(model)
         if model.indexer_layers:
             left_out.append("a sparse indexer picks its keys")
         return {
