@@ -3,6 +3,7 @@
 
 #include <nanobind/nanobind.h>
 
+#include <cstdint>
 #include <string>
 #include <vector>
 
@@ -19,8 +20,9 @@ namespace nb = nanobind;
 TensorView view_of(nb::handle tensor, const char* name);
 // The same for an argument that may be float8_e4m3fn, which the library sees as bytes.
 TensorView e4m3_view_of(nb::handle tensor, const char* name);
-// Another torch.Tensor over the same storage.
-nb::object alias_of(nb::handle tensor);
+// The torch.UntypedStorage under a tensor, and the address at which its bytes now lie.
+nb::object storage_of(nb::handle tensor);
+std::uintptr_t start_of(nb::handle storage);
 // An unfilled torch.Tensor of values or of int32, from PyTorch's allocator.
 nb::object new_tensor(Device device, DType dtype, const nb::tuple& shape,
                       const nb::tuple& dense_strides);

@@ -2,25 +2,29 @@
 #pragma once
 
 #include <algorithm>
+#include <bit>
+#include <cstdint>
 #include <functional>
 #include <optional>
 #include <span>
 #include <utility>
 #include <vector>
 
+#include "api/overlap.hpp"
 #include "base/message.hpp"
 #include "convert.hpp"
 
 namespace latentia::python {
 
-// An alias of a tensor, or None. It keeps the storage alive when the caller's tensor is given
-// another. A storage can still move its bytes, as share_memory_() and resize_() make it do.
+// A view of a tensor, or of None, that keeps the storage alive when the tensor is given another.
+// A storage can still move its bytes, as share_memory_() and resize_() make it do.
 class KeptTensor {
  public:
-  KeptTensor(nb::handle tensor, const char* name) : name_(name) {
-    view_ = view_of(tensor, name);
-    alias_ = alias_of(tensor);
-  }
+  KeptTensor(nb::handle tensor, const char* name)
+      : name_(name),
+        view_(view_of(tensor, name)),
+        storage_(storage_of(tensor)),
+        start_(start_of(storage_)) {}
 
   static KeptTensor optional(nb::handle tensor, const char* name) {
     return tensor.is_none() ? KeptTensor() : KeptTensor(tensor, name);
@@ -28,14 +32,24 @@ class KeptTensor {
 
   [[nodiscard]] const TensorView& view() const { return view_; }
   [[nodiscard]] std::optional<TensorView> optional_view() const {
-    return alias_.is_valid() ? std::optional(view_) : std::nullopt;
+    return storage_.is_valid() ? std::optional(view_) : std::nullopt;
   }
 
   [[nodiscard]] bool has_moved() const {
-    return alias_.is_valid() && view_of(alias_, name_).data != view_.data;
+    return storage_.is_valid() && start_of(storage_) != start_;
   }
+
   void follow() {
-    if (alias_.is_valid()) view_ = view_of(alias_, name_);
+    if (!has_moved()) return;
+    const std::uintptr_t start = start_of(storage_);
+    const auto bytes = nb::cast<std::uintptr_t>(storage_.attr("nbytes")());
+    if (const detail::NamedMemory memory(name_, view_); memory.end != 0) {
+      if (memory.end - start_ > bytes) {
+        detail::fail(name_, " has lost its memory since it was planned; call plan again");
+      }
+      view_.data = std::bit_cast<void*>(start + (memory.begin - start_));
+    }
+    start_ = start;
   }
 
  private:
@@ -43,7 +57,8 @@ class KeptTensor {
 
   const char* name_ = "";
   TensorView view_;
-  nb::object alias_;
+  nb::object storage_;
+  std::uintptr_t start_ = 0;
 };
 
 // An operation of the library, with the memory that it holds on to. The interpreter's lock guards

@@ -39,7 +39,8 @@ struct Torch {
   nb::handle tensor_class;
   nb::handle to_dlpack;
   nb::handle float8;
-  nb::handle detach;
+  nb::handle untyped_storage;
+  nb::handle storage_address;
   nb::handle raw_stream;
   nb::handle thread_count;
   nb::handle current_gpu;
@@ -56,7 +57,8 @@ Torch find_torch() {
   Torch found{nb::getattr(module, "Tensor").release(),
               nb::getattr(native, "_to_dlpack").release(),
               nb::getattr(module, "float8_e4m3fn").release(),
-              nb::getattr(module.attr("Tensor"), "detach").release(),
+              nb::getattr(module.attr("Tensor"), "untyped_storage").release(),
+              nb::getattr(module.attr("UntypedStorage"), "data_ptr").release(),
               nb::getattr(native, "_cuda_getCurrentRawStream", nb::none()).release(),
               nb::getattr(native, "get_num_threads").release(),
               nb::getattr(native, "_cuda_getDevice", nb::none()).release(),
@@ -155,7 +157,11 @@ TensorView view_of(nb::handle tensor, const char* name) {
 
 TensorView e4m3_view_of(nb::handle tensor, const char* name) { return borrow(tensor, name, true); }
 
-nb::object alias_of(nb::handle tensor) { return torch().detach(tensor); }
+nb::object storage_of(nb::handle tensor) { return torch().untyped_storage(tensor); }
+
+std::uintptr_t start_of(nb::handle storage) {
+  return nb::cast<std::uintptr_t>(torch().storage_address(storage));
+}
 
 nb::object new_tensor(Device device, DType dtype, const nb::tuple& shape,
                       const nb::tuple& dense_strides) {

@@ -112,6 +112,14 @@ def test_a_plan_outlives_its_tensors_storage(attention, replace):
     assert all((tensor == 255).all() for tensor in litter)
 
 
+def test_a_plan_whose_storage_was_emptied_is_refused(attention):
+    plan = good_arguments(attention, "plan")
+    attention.plan(**plan)
+    plan["block_table"].untyped_storage().resize_(0)
+    with pytest.raises(lt.Error, match="block_table has lost its memory"):
+        attention.decode(**good_arguments(attention, "decode"))
+
+
 def test_the_workspace_is_kept_and_may_not_move():
     attention = lt.Attention(CONFIG, "cpu")
     attention.workspace.data = torch.empty(0, dtype=torch.uint8)
