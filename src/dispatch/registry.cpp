@@ -32,6 +32,7 @@ Registry collect_kernels() {
 #ifdef LATENTIA_WITH_CUDA
   add(registry.kernels, portable_decode_entries());
   add(registry.kernels, portable_prefill_entries());
+  registry.indexers.push_back(portable_indexer_entry());
   registry.ops.push_back({"cuda", DeviceType::cuda, &cuda_ops()});
 #endif
 

@@ -12,7 +12,8 @@ namespace latentia::detail::gpu::portable {
 // What sm_86, sm_89 and sm_120 give a block; the other chips give more.
 constexpr int kSharedBytesLimit = 99 * 1024;
 
-inline std::optional<std::string> common_refusal(const Config& config, const DeviceInfo& device) {
+template <class Settings>
+Refusal common_refusal(const Settings& config, const DeviceInfo& device) {
   if (device.device.type != DeviceType::cuda) return "device is the CPU; it must be a CUDA GPU";
   if (device.compute_capability < 80) {
     return message("the GPU is sm_", device.compute_capability, "; it must be sm_80 or later");
