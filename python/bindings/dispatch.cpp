@@ -7,6 +7,7 @@
 
 #include <algorithm>
 
+#include "backends/interface/current_device.hpp"
 #include "convert.hpp"
 #include "dispatch/chips.hpp"
 #include "dispatch/dispatcher.hpp"
@@ -60,6 +61,12 @@ void bind_dispatch(nb::module_& module) {
   module.def("has_gpu_kernels", [] {
     return std::ranges::count(detail::builtin_registry().ops, DeviceType::cuda,
                               &detail::OpsEntry::device) > 0;
+  });
+  module.def("capture_id", [](nb::handle device) {
+    const Device gpu = device_from(device);
+    const detail::DeviceOps& ops = detail::builtin_registry().ops_for(gpu.type);
+    const detail::CurrentDevice current(ops, gpu);
+    return ops.capture_id(current_stream(gpu));
   });
   module.attr("TUNING_TABLE_VERSION") = detail::kTuningTableVersion;
 }

@@ -81,6 +81,14 @@ class CudaOps final : public DeviceOps {
     load_kernel(merge_kernel<float>);
   }
 
+  [[nodiscard]] std::uint64_t capture_id(Stream stream) const override {
+    cudaStreamCaptureStatus status{};
+    unsigned long long id = 0;
+    require(cudaStreamGetCaptureInfo(static_cast<cudaStream_t>(stream), &status, &id),
+            "describe a capture");
+    return id;
+  }
+
   [[nodiscard]] std::byte* allocate(std::size_t bytes) const override {
     std::byte* memory = nullptr;
     require(cudaMalloc(&memory, bytes), ("allocate " + std::to_string(bytes) + " bytes").c_str());

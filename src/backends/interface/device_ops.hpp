@@ -3,6 +3,7 @@
 #pragma once
 
 #include <cstddef>
+#include <cstdint>
 
 #include "backends/interface/kernel.hpp"
 #include "backends/interface/tokens.hpp"
@@ -66,6 +67,9 @@ class DeviceOps {
   [[nodiscard]] virtual int select(int index) const = 0;
   // Loads the code of the operations below, so that their first call does not.
   virtual void load() const = 0;
+
+  // What tells the CUDA graph capture that `stream` is in from every other of this process.
+  [[nodiscard]] virtual std::uint64_t capture_id(Stream /*stream*/) const { return 0; }
 
   [[nodiscard]] virtual std::byte* allocate(std::size_t bytes) const = 0;
   virtual void release(std::byte* memory) const noexcept = 0;
