@@ -10,7 +10,7 @@ hypothesis.settings.register_profile("seeded", derandomize=True, database=None, 
 hypothesis.settings.load_profile("seeded")
 
 # The caller's settings must not choose kernels for the tests.
-for variable in ("BACKEND", "DECODE_BACKEND", "PREFILL_BACKEND", "TUNING_TABLE"):
+for variable in ("BACKEND", "DECODE_BACKEND", "PREFILL_BACKEND", "INDEXER_BACKEND", "TUNING_TABLE"):
     os.environ.pop(f"LATENTIA_{variable}", None)
 
 

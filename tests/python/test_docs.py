@@ -52,6 +52,10 @@ def test_attention_page():
     assert run_page("attention.md")["in_tree"].isfinite().all()
 
 
+def test_indexer_page():
+    assert run_page("indexer.md")["positions"].min() >= 0
+
+
 def test_layer_page():
     assert all(run_page("layer.md")["timer"].seconds().values())
 
