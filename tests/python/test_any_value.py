@@ -14,7 +14,8 @@ import torch
 
 import latentia as lt
 from test_arguments import CALLS, CONFIG, good_arguments
-from test_runtime import LIMITS, MODEL, PAGE_BYTES, Network
+from test_misuse import INDEXER, indexer_arguments
+from test_runtime import GLM, LIMITS, MODEL, PAGE_BYTES, Network
 
 # What Python's own protocols raise for a value of the wrong type, and lt.Error, a ValueError.
 REFUSALS = (TypeError, ValueError, AttributeError)
@@ -76,6 +77,12 @@ def attention_call(name):
     attention.plan(**good_arguments(attention, "plan"))
     function = lt.merge if name == "merge" else getattr(attention, name)
     return Call(function, good_arguments(attention, name))
+
+
+def indexer_call(name):
+    indexer = lt.Indexer(INDEXER, "cpu")
+    indexer.plan(**indexer_arguments(indexer, "plan"))
+    return Call(getattr(indexer, name), indexer_arguments(indexer, name))
 
 
 def step_call(name):
@@ -157,11 +164,20 @@ PUBLIC_CALLS = {
     "Attention.new_cache": lambda: Call(lt.Attention(**ON_CPU).new_cache, {"pages": 1}),
     "Budget": lambda: sized("budget", **vars(lt.Budget(cache_bytes=2**30))),
     "Config": lambda: sized("config", **vars(CONFIG)),
+    "Indexer": plain(lt.Indexer, config=INDEXER, device="cpu"),
+    **{
+        f"Indexer.{name}": functools.partial(indexer_call, name)
+        for name in ("append", "new_cache", "plan", "select")
+    },
+    "IndexerConfig": plain(
+        lambda **fields: lt.workspace_bytes(lt.IndexerConfig(**fields), "cpu"), **vars(INDEXER)
+    ),
     "Layer": lambda: Call(lt.Layer, {"model": TINY, "step": lt.Step(lt.Attention(SMALL, "cpu"))}),
     "Layer.forward": functools.partial(step_call, "forward"),
     "Model": lambda: sized("model", **vars(MODEL)),
     "Model.cache_bytes_per_token": plain(MODEL.cache_bytes_per_token),
     "Model.config": plain(MODEL.config),
+    "Model.indexer_config": plain(GLM.indexer_config),
     "Model.from_config": plain(lt.Model.from_config, source="deepseek-v3"),
     "PagePool": plain(lambda pages: lt.PagePool(pages), pages=1),
     "PagePool.allocate": lambda: pool_call("allocate", count=1, prefix=[1]),

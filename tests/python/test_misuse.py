@@ -65,6 +65,45 @@ def test_no_argument_may_lie_in_the_workspace(device, call):
             run(attention, call, **{name: placed(workspace, 256, tensor)})
 
 
+INDEXER = lt.IndexerConfig(heads=16, top_k=4, cache_format="native", max_batch=2, max_tokens=3)
+
+
+def indexer_arguments(indexer, call):
+    def ones(*shape, dtype=torch.bfloat16):
+        return torch.ones(shape, dtype=dtype, device=indexer.device)
+
+    keys, plan = {"keys": indexer.new_cache(2)}, good_arguments(indexer, "plan")
+    return {
+        "new_cache": {"pages": 1},
+        "append": keys | {"k": ones(3, 128), "slots": ones(3, dtype=torch.int32).cumsum(0)},
+        "plan": {name: plan[name] for name in ("q_indptr", "kv_lens", "block_table")},
+        "select": keys
+        | {"q": ones(3, 16, 128), "weights": ones(3, 16, dtype=torch.float32)}
+        | {"out": ones(3, 4, dtype=torch.int32)},
+    }[call]
+
+
+def test_the_indexer_has_the_same_guards():
+    indexer = lt.Indexer(INDEXER, "cpu")
+    plan, good = indexer_arguments(indexer, "plan"), indexer_arguments(indexer, "select")
+    indexer.plan(**plan)
+    for name, other in [*good.items(), ("workspace", indexer.workspace)]:
+        if name != "out":
+            inside = placed(other.flatten().view(torch.uint8), 16, good["out"])
+            with pytest.raises(lt.Error, match=f"out shares its memory with {name}"):
+                indexer.select(**good | {"out": inside})
+
+    expected = indexer.select(**good).clone()
+    plan["kv_lens"].share_memory_()
+    replace_data(plan["block_table"])
+    assert torch.equal(indexer.select(**good), expected)
+    indexer.check()
+
+    in_another_thread(lambda: indexer.plan(**indexer_arguments(indexer, "plan")))
+    with pytest.raises(lt.Error, match="give each thread its own Indexer"):
+        indexer.select(**good)
+
+
 def test_an_output_may_not_overlap_the_plan(attention):
     plan, good = good_arguments(attention, "plan"), good_arguments(attention, "decode")
     attention.plan(**plan | {"kv_lens": good["lse"].zero_().view(torch.int32)[0, :2]})

@@ -91,6 +91,63 @@ def test_serves_from_an_fp8_cache(replay, device, form, cache_format, row_bytes)
     assert 0.02 < report["check"]["worst_cache_error"] < 0.04  # e4m3 rounds by 0.027 on average.
 
 
+SPARSE = {"index_head_dim": 128, "index_n_heads": 16, "index_topk": 24}
+
+
+@pytest.mark.parametrize(
+    ("cache_format", "changes"),
+    [
+        ("native", {"model_type": "deepseek_v32"}),
+        ("fp8", {"model_type": "glm_moe_dsa", "indexer_rope_interleave": True}),
+        ("native", {"q_lora_rank": None, "index_topk": 100}),
+    ],
+)
+def test_a_sparse_model_runs_its_indexer(replay, device, cache_format, changes):
+    options = "--json", "--cache-format", cache_format
+    status, report, _ = replay(*options, device=device, **SPARSE | changes)
+    assert (status, report["setup"]["left_out"]) == (0, [])
+    assert report["requests"]["prefix_hit_tokens"] == 128
+    assert report["check"]["selections"] >= 2
+    assert all(report["steps"][kind]["indexer_seconds"] > 0 for kind in ("decode", "with_prompts"))
+    if device.type == "cuda":
+        assert report["memory"]["allocations_after_lock"] == 0
+
+
+def test_sparse_rates_count_only_picked_keys(replay):
+    trace = "input_length,output_length\n30,3\n"
+    steps = replay("--json", trace=trace, **SPARSE)[1]["steps"]["all"]
+    pairs = sum(min(seen, 24) for seen in range(1, 33))
+    flops = steps["attention_tflops"] * steps["attention_seconds"] * 1e12
+    assert flops == pytest.approx(pairs * 2 * 2 * 1088)
+
+
+def repeat_a_pick(select, indexer, *arguments, **options):
+    picks = select(indexer, *arguments, **options)
+    picks[:, 0] = picks[:, 1]
+    return picks
+
+
+def pick_the_worst(select, indexer, q, weights, *arguments, **options):
+    return select(indexer, q, -weights, *arguments, **options)
+
+
+def ignore_a_head(select, indexer, q, weights, *arguments, **options):
+    weights = weights.scatter(1, weights.abs().argmax(1, keepdim=True), 0)
+    return select(indexer, q, weights, *arguments, **options)
+
+
+@pytest.mark.parametrize("cache_format", ["native", "fp8"])
+@pytest.mark.parametrize("fault", [repeat_a_pick, pick_the_worst, ignore_a_head])
+def test_the_check_finds_wrong_picks(replay, monkeypatch, fault, cache_format):
+    select = lt.Indexer.select
+    monkeypatch.setattr(lt.Indexer, "select", lambda *a, **k: fault(select, *a, **k))
+    trace = "input_length,output_length\n200,2\n"
+    status, out, _ = replay("--cache-format", cache_format, trace=trace, **SPARSE)
+    assert status == 1
+    assert "Indexer (s)" in out
+    assert ", picks " in out
+
+
 def test_a_request_without_input_is_skipped_and_counted(replay):
     trace = "Timestamp,Request tokens,Response tokens\n7,31,2\n8,0,0\n9,5,1\n"
     requests = replay("--json", trace=trace)[1]["requests"]

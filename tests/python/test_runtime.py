@@ -69,6 +69,66 @@ def test_decode_and_draft_steps_agree_with_the_whole_prompt(device):
     assert all(seconds["attention"] > 0 and seconds["projection"] > 0 for seconds in timings)
 
 
+GLM = dataclasses.replace(
+    lt.Model.from_config("glm-5.2"),
+    heads=8,
+    hidden_size=64,
+    q_lora_rank=32,
+    indexer_top_k=12,
+    layers=2,
+    total_layers=2,
+    indexer_layers=1,
+    layer_kinds=("mla_with_indexer", "mla"),
+)
+
+
+def sparse_runtime(device, cache_format="native", **options):
+    config = GLM.config(cache_format=cache_format, **LIMITS | {"max_context": 64})
+    runtime = lt.Runtime(GLM, config, device, self_check=False)
+    torch.manual_seed(0)
+    picking, reusing = (lt.Layer(GLM, runtime.step, index=index, **options) for index in (0, 1))
+    embedding = torch.randn(100, GLM.hidden_size).to(device, config.dtype)
+
+    def forward(inputs):
+        keys = inputs.indexer_caches[0] if picking.has_indexer else None
+        hidden = embedding[inputs.token_ids]
+        picked = picking(hidden, inputs.caches[0], indexer_cache=keys)
+        return picked + reusing(hidden, inputs.caches[1])
+
+    runtime.start(forward, lt.Budget(cache_bytes=2**19), batch_buckets=[2, 4], draft_length=2)
+    return runtime
+
+
+@pytest.mark.parametrize("cache_format", ["native", "fp8_block"])
+def test_shared_pages_and_graphs_carry_the_indexers_keys(device, cache_format):
+    runtime, prompt = sparse_runtime(device, cache_format), list(range(44))
+    planned = lt.size_cache(GLM, runtime.attention.config, device, lt.Budget(cache_bytes=2**19))
+    assert planned.workspace_bytes == runtime.size.workspace_bytes
+    assert [cache.nbytes for cache in runtime.indexer_caches] == [planned.pools[1].bytes]
+
+    expected = runtime.run([lt.Request([0, 1, 2], 0, prompt)]).float().clone()
+    found = [
+        runtime.run([lt.Request([0, 1, 5], start, prompt[start:end])]).float().clone()
+        for start, end in [(32, 40), (40, 41), (41, 44)]
+    ]
+    errors = (torch.cat(found) - expected[32:]).norm(dim=1) / expected[32:].norm(dim=1)
+    # A product of another shape may round otherwise, and so swap two keys that nearly tie.
+    assert (errors > 0.02).sum() <= 1
+    runtime.check()
+    assert runtime.allocations_after_lock == 0
+
+    runtime.indexer_caches[0][:2] = runtime.indexer_caches[0][[1, 0]]
+    misled = runtime.run([lt.Request([0, 1, 5], 41, prompt[41:])]).float()
+    assert (misled - expected[41:]).norm() > 0.1 * expected[41:].norm()
+
+
+def test_layers_that_leave_the_indexer_out_get_a_dense_step():
+    runtime = sparse_runtime("cpu", ignore_extras=True)
+    assert runtime.run([lt.Request([0, 1], 0, range(30))]).isfinite().all()
+    assert runtime.step.indexer is None
+    assert runtime.indexer_caches[0].dtype == torch.uint8
+
+
 def test_the_kernels_are_checked_once_unless_told_not_to(monkeypatch):
     checked = []
     monkeypatch.setattr(lt.Attention, "self_check", lambda attention: checked.append(attention))

@@ -67,6 +67,8 @@ class Layer(nn.Module):
             raise Error(f"Layer does not implement {model.name}'s attention: {model.layer_refusal}")
         if index is None:
             index = [kind != "other" for kind in model.layer_kinds].index(True)
+        if model.indexer_layers:
+            step._take_offered_indexer()
         _check_step(model, index, step)
         config, device = step.attention.config, step.attention.device
         self.step = step
@@ -141,7 +143,6 @@ class Layer(nn.Module):
 
         indexer_inputs = None
         if indexer_cache is not None:
-            step._enter("indexer")
             rotation = None if style == "none" else self._rotation(rotary)
             indexer_inputs = project_for_indexer(
                 self.indexer,
@@ -153,7 +154,6 @@ class Layer(nn.Module):
                 indexer_cache,
                 indexer_state,
             )
-            step._enter("projection")
 
         kv, norm_weight, epsilon = self._project_row(hidden, q, rotary, style)
         frequencies, rotary_scale = rotary if isinstance(rotary, Frequencies) else (None, 1.0)

@@ -90,6 +90,8 @@ class Step:
             None if indexer is None else indexer.config.top_k * self._pool,
         )
         self._plan: _Plan | None = None
+        # A Runtime's offer, which the first sparse layer takes up. Other layers need a dense step.
+        self._offered_indexer: Callable[[], Indexer] | None = None
         # Held while a call uses the plan or the buffers.
         self._turn = threading.RLock()
         self._planners = _core.Planners()
@@ -218,6 +220,13 @@ class Step:
                 picker = Picker(self.indexer, self._pool, slice(None), keys, places[1])
                 form = SparseForm(self.attention, self._buffers, picker)
             self._plan = _Plan(tokens, *places, [(form, slice(None))], requests, picker)
+
+    def _take_offered_indexer(self) -> None:
+        if self.indexer is None and self._offered_indexer is not None:
+            indexer = self._offered_indexer()
+            twin = self._rebuild(self.attention, indexer=indexer, workspace=self.workspace)
+            self.indexer, self._pool, self._planner = indexer, twin._pool, twin._planner
+            self._plan = None
 
     def _planned(self) -> _Plan:
         if self._plan is None:

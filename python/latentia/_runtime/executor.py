@@ -42,7 +42,8 @@ class StepInputs:
     caches: tuple[torch.Tensor, ...]
     """One for each MLA layer."""
     indexer_caches: tuple[torch.Tensor, ...]
-    """uint8 [pages, page_size, row bytes], one for each layer with an indexer."""
+    """One for each layer with an indexer, as `Indexer.new_cache` makes them. If no `Layer` runs
+    the indexer, they are uint8 [pages, page_size, row bytes]."""
     output_rows: torch.Tensor | None = None
     """The tokens for which `forward` must return a row. None stands for all of them."""
 
@@ -53,7 +54,7 @@ Forward = Callable[[StepInputs], torch.Tensor]
 class _Graph(NamedTuple):
     graph: torch.cuda.CUDAGraph
     timer: PhaseTimer | None
-    kernel: str
+    kernels: tuple[str, str | None]
 
 
 @dataclass
@@ -81,8 +82,8 @@ class Executor:
         self.caches, self.indexer_caches = caches, indexer_caches
         self.layout = layout = _core.StepLayout(step.attention.config)
         self.graph_steps = 0
-        self.decode_kernel = step.attention.decode_kernel
-        """That of the latest step."""
+        # Those of the latest step.
+        self.decode_kernel, self.indexer_kernel = self._planned_kernels()
         self._forward = forward
         self._max_output_rows = max_output_rows
         self._device = device = step.attention.device
@@ -124,7 +125,7 @@ class Executor:
             padded = self._graph_for(shape)
             if padded is None:
                 return self._run_eagerly(lane, shape)
-            graph, lane.unread, self.decode_kernel = lane.graphs[padded]
+            graph, lane.unread, (self.decode_kernel, self.indexer_kernel) = lane.graphs[padded]
             graph.replay()
             self.graph_steps += 1
             assert self._graph_output is not None
@@ -187,7 +188,7 @@ class Executor:
                     graph = torch.cuda.CUDAGraph()
                     with self._capturing(graph):
                         output.copy_(self._plan_and_forward(plan, inputs, timer))
-                    captured = _Graph(graph, timer, self.step.attention.decode_kernel)
+                    captured = _Graph(graph, timer, self._planned_kernels())
                 lane.graphs[shape] = captured
 
     @contextlib.contextmanager
@@ -201,6 +202,10 @@ class Executor:
             graph.capture_begin(self._graph_pool, capture_error_mode="thread_local")
             stack.callback(graph.capture_end)
             yield
+
+    def _planned_kernels(self) -> tuple[str, str | None]:
+        indexer = self.step.indexer
+        return self.step.attention.decode_kernel, None if indexer is None else indexer.kernel
 
     def _graph_for(self, shape: _core.StepShape) -> GraphShape | None:
         q_len, batch = shape.max_q_len, shape.batch
@@ -219,7 +224,8 @@ class Executor:
             )
 
         output = self._plan_and_forward(plan, inputs, lane.timer)
-        lane.unread, self.decode_kernel = lane.timer, self.step.attention.decode_kernel
+        lane.unread = lane.timer
+        self.decode_kernel, self.indexer_kernel = self._planned_kernels()
         return output
 
     def _plan_and_forward(

@@ -1,5 +1,6 @@
 import contextlib
 import dataclasses
+import functools
 import gc
 import threading
 from collections.abc import Iterable, Sequence
@@ -13,6 +14,7 @@ from latentia._layers.step import Step
 from latentia._ops.attention import Attention
 from latentia._ops.config import Config
 from latentia._ops.device import DeviceLike
+from latentia._ops.indexer import Indexer
 from latentia._runtime.executor import Executor, Forward
 from latentia._runtime.shapes import GraphShape, Request, graph_shapes, largest_step
 from latentia._runtime.sizing import Budget, CacheSize, divide_budget, require_count
@@ -32,12 +34,17 @@ class _Started:
     allocations_at_lock: int
 
 
+def _new_indexer(model: Model, config: Config, device: torch.device, backend: str) -> Indexer:
+    return Indexer(model.indexer_config(config), device, backend=backend)
+
+
 class Runtime:
     """Owns the workspace, the cache, the page pool and the CUDA graphs of a forward function.
 
     Building it reserves the workspace and checks the kernels. Build the layers on its `step`, call
     `start`, then `run` each step. `form` and `chunk_tokens` are `Step`'s; `options` go to
-    `Attention`. `self_check=False` leaves the kernels unchecked.
+    `Attention`. `self_check=False` leaves the kernels unchecked. A sparse model's first `Layer`
+    gives the step its `Indexer`.
     """
 
     def __init__(
@@ -55,8 +62,12 @@ class Runtime:
         self.attention = Attention(config, device, None, **options)
         if self_check:
             self.attention.self_check()
-        self.step = Step(self.attention, form=form, chunk_tokens=chunk_tokens)
         self._device = self.attention.device
+        backend = options.get("backend", "auto")
+        new_indexer = functools.partial(_new_indexer, model, config, self._device, backend)
+        indexer = new_indexer() if form == "sparse" else None
+        self.step = Step(self.attention, indexer=indexer, form=form, chunk_tokens=chunk_tokens)
+        self.step._offered_indexer = new_indexer
         self._on_gpu = self._device.type == "cuda"
         self._capture_stream = torch.cuda.Stream(self._device) if self._on_gpu else None
         self._started: _Started | None = None
@@ -86,7 +97,7 @@ class Runtime:
         budget = budget or Budget()
         config = self.attention.config
         require_count("max_output_rows", max_output_rows, 1, config.max_tokens)
-        workspace = len(self.attention.workspace) + len(self.step.workspace)
+        workspace = self._workspace_bytes()
         # Refuses bad settings before any work, and tells which pools the trial needs.
         pools = divide_budget(self.model, config, self._device, budget, workspace, 0, workspace)
         if budget.context_parallel != 1:
@@ -127,6 +138,12 @@ class Runtime:
         finally:
             self._running.release()
 
+    def check(self) -> None:
+        """Waits, and raises if a kernel has met bad metadata since the last check."""
+        self.attention.check()
+        if self.step.indexer is not None:
+            self.step.indexer.check()
+
     def timings(self) -> list[dict[str, float]]:
         """Waits, and returns the seconds in each phase of each step since the last call."""
         return self._state.executor.timings()
@@ -150,6 +167,10 @@ class Runtime:
         return self._state.executor.caches
 
     @property
+    def indexer_caches(self) -> tuple[torch.Tensor, ...]:
+        return self._state.executor.indexer_caches
+
+    @property
     def graphs(self) -> list[tuple[int, int]]:
         """The batch size and draft length of each captured graph."""
         return [(shape.batch, shape.q_len - 1) for shape in self._state.executor.shapes]
@@ -165,6 +186,10 @@ class Runtime:
             raise Error("the runtime has not started; call start(forward) first")
         return self._started
 
+    def _workspace_bytes(self) -> int:
+        owners = self.attention, self.step, self.step.indexer
+        return sum(len(owner.workspace) for owner in owners if owner is not None)
+
     def _trial(
         self,
         forward: Forward,
@@ -174,7 +199,7 @@ class Runtime:
         max_output_rows: int | None,
     ) -> int:
         """What the largest graph and the largest step need, beside the workspace and the cache."""
-        requests, pages = largest_step(self.attention.config)
+        requests, pages = largest_step(self.attention.config, self.step.indexer is not None)
         caches = self._allocate(size, [pages] * len(size.pools))
         before = self._held_bytes()
         executor = Executor(self.step, forward, *caches, timed, max_output_rows)
@@ -183,7 +208,7 @@ class Runtime:
         tokens = sum(len(request.token_ids) for request in requests)
         chosen = None if max_output_rows is None else range(min(tokens, max_output_rows))
         executor.launch(executor.write(requests, chosen))
-        self.attention.check()
+        self.check()
         if not self._on_gpu:
             return 0
         small_tensors = _SMALL_TENSORS * _SMALL_TENSOR_BYTES
@@ -194,9 +219,11 @@ class Runtime:
         self, size: CacheSize, pages: Sequence[int]
     ) -> tuple[tuple[torch.Tensor, ...], tuple[torch.Tensor, ...]]:
         caches = tuple(self.attention.new_cache(pages[0]) for _ in range(size.pools[0].layers))
-        page_size = self.attention.config.page_size
+        page_size, indexer = self.attention.config.page_size, self.step.indexer
         indexer_caches = tuple(
             self._empty(pages[1], page_size, pool.row_bytes).zero_()
+            if indexer is None
+            else indexer.new_cache(pages[1])
             for pool in size.pools[1:]
             for _ in range(pool.layers)
         )

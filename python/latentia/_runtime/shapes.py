@@ -67,17 +67,20 @@ def graph_shapes(
     return sorted(shapes, key=lambda shape: shape.tokens, reverse=True)
 
 
-def largest_step(config: Config) -> tuple[list[Request], int]:
+def largest_step(config: Config, sparse: bool) -> tuple[list[Request], int]:
     """The most requests and tokens at once, the first at the longest context, and their pages.
 
     Every page of context is page 0, which is only read, so the count follows the step's tokens.
+    A `sparse` step needs most when all requests but the second are long, since their rows must
+    then be copied together.
     """
     batch = min(config.max_batch, config.max_tokens)
     requests: list[Request] = []
     tokens_left, pages = config.max_tokens, 1
     for later_requests in reversed(range(batch)):
         count = min(tokens_left - later_requests, config.max_context)
-        cached = 0 if requests else config.max_context - count
+        is_long = not requests or (sparse and len(requests) > 1)
+        cached = config.max_context - count if is_long else 0
         read_only = cached // config.page_size
         written = -(-(cached + count) // config.page_size) - read_only
         requests.append(

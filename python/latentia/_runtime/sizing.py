@@ -142,11 +142,20 @@ def size_cache(
     device = resolve_target(device)
     require_count("activation_bytes", activation_bytes, 0, 2**49)
     workspace = workspace_bytes(config, device) + step_workspace_bytes(config)
+    workspace += _indexer_workspace_bytes(model, config, device)
     budget = budget or Budget()
     _check_weights(weight_bytes, device, budget)
     return divide_budget(
         model, config, device, budget, workspace, activation_bytes, -(weight_bytes or 0)
     )
+
+
+def _indexer_workspace_bytes(model: Model, config: Config, device: torch.device | str) -> int:
+    try:
+        indexer = model.indexer_config(config)
+    except Error:
+        return 0  # The model is dense, or no Indexer runs it. Its cache can be sized anyway.
+    return workspace_bytes(indexer, device)
 
 
 def _check_weights(weight_bytes: int, device: torch.device | str, budget: Budget) -> None:

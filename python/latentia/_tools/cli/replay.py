@@ -33,6 +33,9 @@ _ROWS = (
     ("Attention, GB/s", "attention_gigabytes_per_second", ",.1f"),
     ("Attention, TFLOPS", "attention_tflops", ",.3f"),
     ("Attention (s)", "attention_seconds", ",.3f"),
+    ("Indexer per step, median (µs)", "indexer_median_microseconds", ",.0f"),
+    ("Indexer per step, p99 (µs)", "indexer_p99_microseconds", ",.0f"),
+    ("Indexer (s)", "indexer_seconds", ",.3f"),
     ("Up-projection (s)", "up_projection_seconds", ",.3f"),
     ("Other projections (s)", "projection_seconds", ",.3f"),
 )
@@ -83,7 +86,7 @@ def run(arguments: argparse.Namespace) -> int:
     device = _common.pick_device(arguments.device)
     config = _config(arguments, model, trace, device)
     given = _budget.budget_fields(arguments)
-    budget = Budget(**given) if given else default_budget(trace, config, device)
+    budget = Budget(**given) if given else default_budget(trace, model, config, device)
     _require_room(budget, device)
 
     columns = "{task.description}", BarColumn(), MofNCompleteColumn(), TimeElapsedColumn()
@@ -184,7 +187,8 @@ def _print(report: dict[str, Any]) -> None:
         table.add_column(heading, justify="right", no_wrap=True)
     kinds = steps["all"], steps["decode"], steps["with_prompts"]
     for label, key, style in _ROWS:
-        table.add_row(label, *(format(kind[key], style) if kind else "-" for kind in kinds))
+        if setup["top_k"] or not key.startswith("indexer"):
+            table.add_row(label, *(format(kind[key], style) if kind else "-" for kind in kinds))
     console.print(table)
 
     facts = Table.grid(padding=(0, 2))
@@ -233,16 +237,26 @@ def _facts(report: dict[str, Any]) -> list[tuple[str, str]]:
             + f"; at most {check['tolerance']} passes",
         ),
     ]
+    if setup["top_k"]:
+        picks = (
+            f"{check['selections']:,} selections of {setup['top_k']:,} keys; worst error "
+            f"{_shown(check['worst_pick_error'])}; at most {check['pick_tolerance']:.3g} passes"
+        )
+        facts.append(("Picks", picks))
     return facts + [
         (
             "Mismatch",
             f"line {one['line']}, token {one['position']}: "
-            + _errors(one["output_error"], one["cache_error"]),
+            + _errors(one["output_error"], one["cache_error"])
+            + (f", picks {_shown(one['pick_error'])}" if setup["top_k"] else ""),
         )
         for one in check["mismatches"][:_MOST_LINES_SHOWN]
     ]
 
 
 def _errors(output: float | None, cache: float | None) -> str:
-    shown = ["not finite" if error is None else f"{error:.2g}" for error in (output, cache)]
-    return f"output {shown[0]}, cache {shown[1]}"
+    return f"output {_shown(output)}, cache {_shown(cache)}"
+
+
+def _shown(error: float | None) -> str:
+    return "not finite" if error is None else f"{error:.2g}"

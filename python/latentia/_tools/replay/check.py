@@ -16,6 +16,9 @@ _TOLERANCES = {torch.bfloat16: 0.02, torch.float16: 0.005, torch.float32: 0.005}
 # The reference does not quantise. e4m3 moves a value by up to 1/16, as a key and as a value.
 _FP8_TOLERANCE = 2 / 16
 
+# A pick is wrong by the errors of two scores, each the worst among thousands.
+_PICK_TOLERANCE_FACTOR = 3
+
 FP8_SCALE = 2**-5
 """Of the "fp8" cache. Rows have unit variance, so this saturates at 14 deviations."""
 
@@ -27,6 +30,9 @@ class Sample:
     output: torch.Tensor
     row_positions: torch.Tensor
     rows: torch.Tensor
+    pages: torch.Tensor
+    picks: torch.Tensor | None = None
+    """The slots that the indexer picked, if the token took the sparse form."""
 
 
 @dataclass(frozen=True)
@@ -37,14 +43,24 @@ class Verdict:
     cache_rows: int
     cache_error: float
     """That of the worst row."""
+    pick_error: float | None
+    """How far the best key that was left out scores above the worst that was picked."""
 
 
 def tolerance_for(config: Config) -> float:
     return _TOLERANCES[config.dtype] if config.cache_format == "native" else _FP8_TOLERANCE
 
 
+def pick_tolerance_for(config: Config) -> float:
+    return _PICK_TOLERANCE_FACTOR * tolerance_for(config)
+
+
 def take_sample(
-    probe: _core.Probe, output: torch.Tensor, cache: torch.Tensor, block_table: torch.Tensor
+    probe: _core.Probe,
+    output: torch.Tensor,
+    cache: torch.Tensor,
+    block_table: torch.Tensor,
+    picks: torch.Tensor | None,
 ) -> Sample:
     """Copies to the host without waiting.
 
@@ -54,7 +70,8 @@ def take_sample(
     pages = block_table[probe.batch_row, : probe.position // page_size + 1]
     index = torch.arange(len(pages), device=cache.device)
     positions = (index * page_size + (index + probe.request) % page_size).clamp(max=probe.position)
-    kept = output[probe.token_row], positions, cache[pages, positions % page_size]
+    kept = [output[probe.token_row], positions, cache[pages, positions % page_size], pages]
+    kept += [] if picks is None else [picks]
     copies = (tensor.to("cpu", non_blocking=True, copy=True) for tensor in kept)
     return Sample(probe.request, probe.position, *copies)
 
@@ -70,16 +87,36 @@ def judge(
     token_ids = torch.empty(sample.position + 1, dtype=torch.int32)
     trace.write_token_ids(sample.request, len(embedding), token_ids)
     token_ids, positions = token_ids.to(device).long(), sample.row_positions.to(device)
+    picked, pick_error = None, None
+    if sample.picks is not None:
+        picked, pick_error = _judge_picks(sample, config, reference.index_scores(token_ids))
     return Verdict(
         line=trace.line(sample.request),
         position=sample.position,
-        output_error=_worst_error(sample.output, reference.last_output(token_ids)),
+        output_error=_worst_error(sample.output, reference.last_output(token_ids, picked)),
         cache_rows=len(positions),
         cache_error=_worst_error(
             cache_values(sample.rows, config, FP8_SCALE),
             reference.cache_rows(token_ids[positions], positions),
         ),
+        pick_error=pick_error,
     )
+
+
+def _judge_picks(
+    sample: Sample, config: Config, scores: torch.Tensor
+) -> tuple[torch.Tensor, float]:
+    """Marks the picked keys. Rounding may swap keys of nearly equal score, and no others."""
+    assert sample.picks is not None
+    slots = sample.pages.long()[:, None] * config.page_size + torch.arange(config.page_size)
+    picks = sample.picks[sample.picks >= 0].long()
+    picked = torch.isin(slots.flatten()[: len(scores)], picks).to(scores.device)
+    # Too few picks, one that is repeated, or one that the token may not see.
+    if not len(picks) == picked.sum().item() == min(len(sample.picks), len(scores)):
+        return picked, math.inf
+    if picked.all():
+        return picked, 0.0
+    return picked, max((scores[~picked].max() - scores[picked].min()).item(), 0.0)
 
 
 def _worst_error(rows: torch.Tensor, expected: torch.Tensor) -> float:

@@ -16,7 +16,14 @@ from latentia._ops.config import Config
 from latentia._runtime.executor import StepInputs
 from latentia._runtime.runtime import Runtime
 from latentia._runtime.sizing import Budget, divide_budget, free_memory
-from latentia._tools.replay.check import FP8_SCALE, Sample, judge, take_sample, tolerance_for
+from latentia._tools.replay.check import (
+    FP8_SCALE,
+    Sample,
+    judge,
+    pick_tolerance_for,
+    take_sample,
+    tolerance_for,
+)
 from latentia._tools.replay.measures import StepWork, step_work, summarise
 from latentia._tools.replay.reference import ReferenceLayer
 
@@ -28,9 +35,24 @@ SCOPE = (
 _VOCABULARY = 4096
 
 
-def default_budget(trace: _core.Trace, config: Config, device: torch.device) -> Budget:
+def _replayed(model: Model) -> tuple[Model, list[str]]:
+    """The model with the parts that the float64 layer has too, and what that leaves out."""
+    model, left_out = without_extras(model)
+    if not (model.indexer_layers and model.indexer_heads and model.indexer_top_k):
+        return dataclasses.replace(model, indexer_dim=0, indexer_layers=0), left_out
+    if model.indexer_pool > 1:
+        left_out.append("its indexer pools its keys")
+    return dataclasses.replace(model, indexer_pool=1), left_out
+
+
+def default_budget(
+    trace: _core.Trace, model: Model, config: Config, device: torch.device
+) -> Budget:
     """Room for every request of the trace, up to half of the free memory."""
-    most, page_bytes = free_memory(device) // 2, config.page_size * config.cache_row_bytes
+    model, token_bytes = _replayed(model)[0], config.cache_row_bytes
+    if model.indexer_layers:
+        token_bytes += model.indexer_config(config).cache_row_bytes
+    most, page_bytes = free_memory(device) // 2, config.page_size * token_bytes
     lengths = [length for length in trace.cached_lengths() if length <= config.max_context]
     sizes = [-(-length // config.page_size) * page_bytes for length in lengths]
     wanted = sum(size for size in sizes if size <= most)
@@ -47,11 +69,6 @@ def _needed_context(
         return 1  # Start-up will refuse this budget too, and knows the true minimum.
     limit = min(config.max_context, pool_tokens)
     return max((length for length in trace.cached_lengths() if length <= limit), default=1)
-
-
-def _dense(model: Model) -> Model:
-    """Replay attends to every key, so it has no use for an indexer's pool."""
-    return dataclasses.replace(model, indexer_dim=0, indexer_layers=0)
 
 
 def _randomise(layer: Layer, generator: torch.Generator) -> None:
@@ -82,26 +99,42 @@ class Replay:
         started = time.perf_counter()
         if model.hidden_size == 0:
             raise Error(f"{model.name}'s config has no hidden_size, which a layer needs")
+        model, self._left_out = _replayed(model)
         budget, context_limit = dataclasses.replace(budget, layers=1), config.max_context
-        needed = _needed_context(trace, _dense(model), config, device, budget)
+        needed = _needed_context(trace, model, config, device, budget)
         config = dataclasses.replace(config, max_context=needed)
         self._trace, self._model, self._config, self._device = trace, model, config, device
         self._form = form
         self._kernels: set[str | None] = set()
-        self.runtime = Runtime(_dense(model), config, device, form=form, backend=backend)
+        self.runtime = Runtime(model, config, device, form=form, backend=backend)
         generator = torch.Generator(device).manual_seed(seed)
-        self.layer = layer = Layer(model, self.runtime.step, ignore_extras=True)
+        kind = "mla_with_indexer" if model.indexer_layers else None
+        index = model.layer_kinds.index(kind) if kind in model.layer_kinds else None
+        self.layer = layer = Layer(model, self.runtime.step, index=index)
         _randomise(layer, generator)
         self._embedding = embedding = torch.randn(
             _VOCABULARY, model.hidden_size, generator=generator, device=device, dtype=config.dtype
         )
         scale = torch.full((1,), FP8_SCALE, device=device) if config.cache_format == "fp8" else None
 
+        step, top_k = self.runtime.step, model.indexer_top_k if layer.has_indexer else 0
+        # A graph's picks lie in memory that the next graph reuses, so the check gets a copy.
+        self._picks = picks = torch.empty(
+            config.max_tokens, top_k, dtype=torch.int32, device=device
+        )
+
         def forward(inputs: StepInputs) -> torch.Tensor:
             hidden = embedding.index_select(0, inputs.token_ids)
-            return layer.forward(hidden, inputs.caches[0], scale)
+            if not top_k:
+                return layer.forward(hidden, inputs.caches[0], scale)
+            out = layer.forward(
+                hidden, inputs.caches[0], scale, indexer_cache=inputs.indexer_caches[0]
+            )
+            if step.picks is not None:
+                picks[: len(step.picks)] = step.picks
+            return out
 
-        workspace = len(self.runtime.attention.workspace) + len(self.runtime.step.workspace)
+        workspace = self.runtime._workspace_bytes()
         if device.type == "cuda":
             gc.collect()
             self._outside_bytes = self.runtime._held_bytes() - workspace
@@ -130,7 +163,7 @@ class Replay:
             work, samples = self._serve(on_progress)
         steps = list(zip(work, self.runtime.timings(), strict=True))
         serving_seconds = time.perf_counter() - started
-        self.runtime.attention.check()
+        self.runtime.check()
 
         report = {
             "version": REPORT_VERSION,
@@ -158,32 +191,46 @@ class Replay:
 
     def _serve(self, on_progress: Callable[[int], None]) -> tuple[list[StepWork], list[Sample]]:
         executor, scheduler = self._executor, self._scheduler
+        attention, indexer = self.runtime.attention, self.runtime.step.indexer
+        top_k = self._config.max_context if indexer is None else indexer.config.top_k
         work, samples = [], []
         while step := scheduler.next(executor.next_buffer()):
             shape, graph_steps = step.shape, executor.graph_steps
             output = executor.launch(shape)
-            for probe in step.probes:
-                samples.append(take_sample(probe, output, executor.caches[0], executor.block_table))
-            del output  # Or two steps' outputs would be alive at once.
             forms = executor.step.forms if executor.graph_steps == graph_steps else []
-            work.append(step_work(self._config, shape, forms))
-            if "expanded" in forms:
-                self._kernels.add(self.runtime.attention.prefill_kernel)
-            if "absorbed" in forms or not forms:
+            for probe in step.probes:
+                picks = None if indexer is None else self._picks_of(probe, shape, forms)
+                cache, table = executor.caches[0], executor.block_table
+                samples.append(take_sample(probe, output, cache, table, picks))
+            del output  # Or two steps' outputs would be alive at once.
+            work.append(step_work(self._config, shape, forms, top_k))
+            used = set(forms) or {"absorbed" if indexer is None else "sparse"}
+            if "expanded" in used:
+                self._kernels.add(attention.prefill_kernel)
+            if "absorbed" in used:
                 self._kernels.add(executor.decode_kernel)
+            if "sparse" in used:
+                self._kernels |= {attention.sparse_kernel, executor.indexer_kernel}
             if shape.new_table:
                 on_progress(scheduler.totals.requests)
         on_progress(scheduler.totals.requests)
         return work, samples
 
+    def _picks_of(
+        self, probe: _core.Probe, shape: _core.StepShape, forms: list[str]
+    ) -> torch.Tensor | None:
+        """Only the sparse form's tokens have picks. In a graph, which has no `forms`, all do."""
+        if forms and forms[probe.batch_row] != "sparse":
+            return None
+        earlier = zip(shape.q_lens, forms[: probe.batch_row], strict=False)
+        return self._picks[probe.token_row - sum(n for n, form in earlier if form != "sparse")]
+
     def _setup(self) -> dict[str, Any]:
         model, config, device = self._model, self._config, self._device
-        _, left_out = without_extras(model)
-        if model.indexer_layers:
-            left_out.append("a sparse indexer picks its keys")
         return {
             "model": model.name,
-            "left_out": left_out,
+            "left_out": self._left_out,
+            "top_k": model.indexer_top_k if self.layer.has_indexer else None,
             "tensor_parallel": model.heads // config.heads,
             "heads": config.heads,
             "dtype": str(config.dtype).removeprefix("torch."),
@@ -216,7 +263,7 @@ class Replay:
         return {
             "workspace_bytes": size.workspace_bytes,
             "activation_bytes": size.activation_bytes,
-            "cache_bytes": size.pools[0].bytes,
+            "cache_bytes": sum(pool.bytes for pool in size.pools),
             "estimated_peak_bytes": size.budget_bytes - size.unused_bytes,
             "measured_peak_bytes": torch.cuda.max_memory_reserved(device) - self._outside_bytes,
             "peak_tensor_bytes": torch.cuda.max_memory_allocated(device) - self._outside_tensors,
@@ -229,7 +276,8 @@ class Replay:
             judge(sample, self._config, self._trace, reference, self._embedding)
             for sample in samples
         ]
-        tolerance = tolerance_for(self._config)
+        tolerance, pick_tolerance = tolerance_for(self._config), pick_tolerance_for(self._config)
+        pick_errors = [one.pick_error for one in verdicts if one.pick_error is not None]
 
         def finite(error: float) -> float | None:
             return error if math.isfinite(error) else None
@@ -240,9 +288,11 @@ class Replay:
                 "position": verdict.position,
                 "output_error": finite(verdict.output_error),
                 "cache_error": finite(verdict.cache_error),
+                "pick_error": finite(verdict.pick_error or 0),
             }
             for verdict in verdicts
             if max(verdict.output_error, verdict.cache_error) > tolerance
+            or (verdict.pick_error or 0) > pick_tolerance
         ]
         return {
             "passed": not mismatches,
@@ -251,5 +301,8 @@ class Replay:
             "tolerance": tolerance,
             "worst_output_error": finite(max((one.output_error for one in verdicts), default=0)),
             "worst_cache_error": finite(max((one.cache_error for one in verdicts), default=0)),
+            "selections": len(pick_errors),
+            "pick_tolerance": pick_tolerance,
+            "worst_pick_error": finite(max(pick_errors, default=0)),
             "mismatches": mismatches,
         }
