@@ -181,7 +181,10 @@ class Attention {
 
   /// Compares the kernels with the reference at this config's sizes. Those that fail are barred,
   /// and the next take over. That discards the plan, so call this before capturing graphs.
+  /// Every operation is checked. The result lists decode, prefill and all failures, unless
+  /// `list_all` asks for the others too.
   std::vector<KernelCheck> self_check();
+  std::vector<KernelCheck> self_check(bool list_all);
 
   /// The kernel for the current plan; before any, for one request of one token.
   [[nodiscard]] std::string_view decode_kernel() const;

@@ -11,7 +11,19 @@
 
 namespace latentia {
 
-enum class Operation : std::uint8_t { decode, prefill, sparse, indexer };
+enum class Operation : std::uint8_t {
+  decode,
+  prefill,
+  sparse,
+  indexer,
+  // A device has one implementation of each of these, so only the self-check names them.
+  locate,
+  append,
+  fused_append,
+  gather,
+  keep_accepted,
+  merge
+};
 
 /// How kernels are chosen. Each name is "auto", a back end or a kernel; the most specific wins.
 /// Where all are "auto", LATENTIA_DECODE_BACKEND, LATENTIA_PREFILL_BACKEND and LATENTIA_BACKEND

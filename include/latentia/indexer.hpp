@@ -32,8 +32,8 @@ std::size_t workspace_bytes(const IndexerConfig& config, Device device);
 std::vector<KernelReport> explain(const IndexerConfig& config, Device device,
                                   const BatchShape& shape = {}, std::string_view backend = "auto");
 
-/// Serves one stream at a time. Once built, only `new_cache` and `check` allocate or synchronise,
-/// so every other call can be captured in a CUDA graph.
+/// Serves one stream at a time. Once built, only `new_cache`, `check` and `self_check` allocate or
+/// synchronise, so every other call can be captured in a CUDA graph.
 class Indexer {
  public:
   /// `backend` names a back end or a kernel. If it is "auto", LATENTIA_INDEXER_BACKEND and then
@@ -69,6 +69,10 @@ class Indexer {
 
   /// Synchronises, and throws if a kernel has met bad metadata since the last check.
   void check();
+
+  /// Compares the kernels with the reference at this config's sizes. Those that fail are barred,
+  /// and the next take over. That discards the plan, so call this before capturing graphs.
+  std::vector<KernelCheck> self_check();
 
   /// The kernel for the current plan; before any, for one request of one token.
   [[nodiscard]] std::string_view kernel() const;

@@ -167,18 +167,8 @@ void merge_sides(nb::handle out_a, nb::handle lse_a, nb::handle out_b, nb::handl
   run(a.out.device, [&](Stream stream) { merge(a, b, merged, stream, backend); });
 }
 
-nb::list self_check(Bound& self) {
-  self.require_workspace();
-  std::vector<KernelCheck> checks;
-  {
-    const nb::gil_scoped_release release;
-    checks = self.self_check();
-  }
-  nb::list rows;
-  for (const KernelCheck& check : checks) {
-    rows.append(nb::make_tuple(check.name, name_of(check.operation), check.error, check.failure));
-  }
-  return rows;
+nb::list self_check(Bound& self, bool list_all) {
+  return check_rows(self, [&] { return self.self_check(list_all); });
 }
 
 }  // namespace
@@ -201,7 +191,7 @@ void bind_attention(nb::module_& module) {
   nb::class_<Bound> type(module, "Attention");
   type.def(nb::new_(&build))
       .def("check", check<Attention>)
-      .def("self_check", self_check)
+      .def("self_check", self_check, nb::arg("list_all") = false)
       .def("explain", &Attention::explain)
       .def("use_positive_empty_lse", [](Bound& self) { detail::use_positive_empty_lse(self); })
       .def_prop_ro("decode_kernel", &Attention::decode_kernel)

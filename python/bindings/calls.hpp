@@ -32,4 +32,20 @@ void define_method(nb::class_<Self>& type, const char* name,
   define(type, name, method, std::index_sequence_for<Parameters...>());
 }
 
+// Runs a self-check without the GIL, and returns its results as tuples.
+template <class Bound, class Run>
+nb::list check_rows(Bound& self, Run run_checks) {
+  self.require_workspace();
+  std::vector<KernelCheck> checks;
+  {
+    const nb::gil_scoped_release release;
+    checks = run_checks();
+  }
+  nb::list rows;
+  for (const KernelCheck& check : checks) {
+    rows.append(nb::make_tuple(check.name, name_of(check.operation), check.error, check.failure));
+  }
+  return rows;
+}
+
 }  // namespace latentia::python

@@ -73,6 +73,8 @@ void bind_indexer(nb::module_& module) {
   nb::class_<Bound> type(module, "Indexer");
   type.def(nb::new_(&build))
       .def("check", check<Indexer>)
+      .def("self_check",
+           [](Bound& self) { return check_rows(self, [&] { return self.self_check(); }); })
       .def("explain", &Indexer::explain)
       .def_prop_ro("kernel", &Indexer::kernel);
   define_method(type, "append", append);

@@ -1,2 +1,3 @@
 latentia_sources(api arguments.cpp attention.cpp compressor.cpp config.cpp explain.cpp faults.cpp
-                 indexer.cpp merge.cpp overlap.cpp self_check.cpp workspace.cpp)
+                 indexer.cpp merge.cpp overlap.cpp workspace.cpp)
+add_subdirectory(self_check)

@@ -9,7 +9,7 @@
 #include "api/new_cache.hpp"
 #include "api/overlap.hpp"
 #include "api/planning.hpp"
-#include "api/self_check.hpp"
+#include "api/self_check/self_check.hpp"
 #include "api/workspace.hpp"
 #include "backends/interface/current_device.hpp"
 #include "base/message.hpp"
@@ -538,15 +538,19 @@ void Attention::check() {
   throw_any_fault(state.ops, state.device, state.fault, state.config.max_context);
 }
 
-std::vector<KernelCheck> Attention::self_check() {
+std::vector<KernelCheck> Attention::self_check() { return self_check(false); }
+
+std::vector<KernelCheck> Attention::self_check(bool list_all) {
   State& state = *state_;
   const std::scoped_lock lock(state.turn);
   const CurrentDevice current(state.ops, state.device);
   std::vector<KernelCheck> checks =
-      detail::self_check(state.registry, state.config, state.dispatcher);
-  if (std::ranges::any_of(checks, [](const KernelCheck& one) { return !one.failure.empty(); })) {
-    state.build_kernels();
-  }
+      checking::self_check(state.registry, state.config, state.dispatcher);
+  if (checking::any_failed(checks)) state.build_kernels();
+  std::erase_if(checks, [list_all](const KernelCheck& one) {
+    return !list_all && one.failure.empty() && one.operation != Operation::decode &&
+           one.operation != Operation::prefill;
+  });
   return checks;
 }
 

@@ -2,12 +2,15 @@
 
 #include <algorithm>
 #include <mutex>
+#include <set>
 
 #include "api/arguments.hpp"
 #include "api/faults.hpp"
 #include "api/new_cache.hpp"
 #include "api/overlap.hpp"
 #include "api/planning.hpp"
+#include "api/self_check/indexer_trial.hpp"
+#include "api/self_check/self_check.hpp"
 #include "api/workspace.hpp"
 #include "base/message.hpp"
 #include "base/planners.hpp"
@@ -55,8 +58,8 @@ class Indexer::State {
         chosen(choose({})),
         ops(builtin_registry().ops_beside(device.type, entries[chosen].traits.backend)),
         arguments(device, config.dtype),
-        cache_layout(layout_of(config)) {
-    const WorkspaceLayout layout(entries, config, info);
+        cache_layout(layout_of(config)),
+        layout(entries, config, info) {
     const CurrentDevice current(ops, device);
     if (!workspace) owned_memory = allocate(ops, layout.bytes());
     const auto bytes = static_cast<std::int64_t>(layout.bytes());
@@ -64,16 +67,31 @@ class Indexer::State {
         workspace ? arguments.bytes("workspace", *workspace, bytes).data : owned_memory.get();
     scratch = dense_view(memory, DType::uint8, device, {bytes});
     ops.load();
-    ops.zero(memory, layout.bytes());
-    fault = WorkspaceLayout::fault(memory);
+    build_kernels();
+  }
 
-    // Past kMostRowsToFit the choice no longer changes.
-    kernels.resize(entries.size());
+  // The kernels that choose() can return. Past kMostRowsToFit the choice no longer changes.
+  [[nodiscard]] std::set<std::size_t> reachable() const {
+    std::set<std::size_t> found;
     for (int q_len = 1; q_len <= kMostRowsToFit / config.heads + 1; ++q_len) {
-      const std::size_t index = choose({.max_q_len = q_len});
-      if (kernels[index]) continue;
-      kernels[index] =
-          entries[index].create({config, info, layout.scratch(memory, Operation::indexer), fault});
+      if (const auto index = pool.choose(rows_of(config, {.max_q_len = q_len})))
+        found.insert(*index);
+    }
+    return found;
+  }
+
+  // Builds every kernel that can be chosen, and forgets the plan.
+  void build_kernels() {
+    batch.reset();
+    shape = {};
+    kernels.clear();
+    chosen = choose({});
+    ops.zero(scratch.data, layout.bytes());
+    fault = WorkspaceLayout::fault(scratch.data);
+    kernels.resize(entries.size());
+    for (const std::size_t index : reachable()) {
+      kernels[index] = entries[index].create(
+          {config, info, layout.scratch(scratch.data, Operation::indexer), fault});
     }
   }
 
@@ -96,11 +114,12 @@ class Indexer::State {
   const IndexerConfig config;
   const DeviceInfo info;
   const Device device;
-  const KernelPool pool;
+  KernelPool pool;
   std::size_t chosen;
   const DeviceOps& ops;
   const Arguments arguments;
   const CacheLayout cache_layout;
+  const WorkspaceLayout layout;
 
   std::shared_ptr<void> owned_memory;  // Declared before the kernels, so that it outlives them.
   FaultWord* fault = nullptr;
@@ -225,6 +244,18 @@ void Indexer::check() {
   const State& state = *state_;
   const std::scoped_lock lock(state.turn);
   throw_any_fault(state.ops, state.device, state.fault, state.config.max_context);
+}
+
+std::vector<KernelCheck> Indexer::self_check() {
+  State& state = *state_;
+  const std::scoped_lock lock(state.turn);
+  const CurrentDevice current(state.ops, state.device);
+  checking::IndexerTrial trial(state.config, state.info, state.ops);
+  const std::vector<KernelCheck> checks = checking::check_reachable(
+      [&] { return state.reachable(); },
+      [&](std::size_t index) { return trial.judge(state.entries[index]); }, state.pool);
+  if (checking::any_failed(checks)) state.build_kernels();
+  return checks;
 }
 
 std::string_view Indexer::kernel() const {

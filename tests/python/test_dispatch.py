@@ -160,6 +160,25 @@ def test_the_commands_name_the_chosen_kernels(capsys, device, name):
     assert "backend is 'fastest'" in text
 
 
+def test_check_can_sweep_the_formats_and_options(capsys, device):
+    arguments = ("--tensor-parallel", 16, "--device", device, "--all-options", "--json")
+    status, text = command(capsys, "check", "--model", "mistral-small-4", *arguments)
+    assert status == 0
+    covered = {(row["operation"], row["options"]) for row in json.loads(text)["kernels"]}
+    assert {
+        ("gather", "fp8"),
+        ("sparse", "native"),
+        ("decode", "fp8_block, batch_invariant"),
+    } <= covered
+
+
+def test_check_covers_a_sparse_models_indexer(capsys, device):
+    arguments = ("--model", "deepseek-v3.2", "--tensor-parallel", 64, "--device", device, "--json")
+    status, text = command(capsys, "check", *arguments)
+    assert status == 0
+    assert {"indexer", "sparse"} <= {row["operation"] for row in json.loads(text)["kernels"]}
+
+
 @pytest.fixture
 def tune(capsys, tmp_path, monkeypatch):
     monkeypatch.setattr(inputs, "WORKING_SET_BYTES", 1)

@@ -6,7 +6,6 @@ device, which a stored value is multiplied by.
 """
 
 import functools
-import warnings
 
 import torch
 from torch import Tensor
@@ -15,7 +14,7 @@ from torch.compiler import is_dynamo_compiling
 from latentia import _core
 from latentia._ops.config import Config, IndexerConfig, zeroed_cache
 from latentia._ops.device import DeviceLike, resolve_device, resolve_target
-from latentia._ops.dispatch import KernelCheck, PathLike, dispatch_settings
+from latentia._ops.dispatch import KernelCheck, PathLike, dispatch_settings, warned_checks
 from latentia._ops.operators import TracedCalls, new_handle
 
 
@@ -306,18 +305,15 @@ class Attention:
         """Synchronise, and raise if a kernel has met bad metadata since the last check."""
         self._native.check()
 
-    def self_check(self) -> list[KernelCheck]:
+    def self_check(self, *, list_all: bool = False) -> list[KernelCheck]:
         """Compare the kernels with the reference at this config's sizes.
 
         One that fails is barred with a warning, and the next takes over. That discards the plan,
-        so call this before capturing graphs.
+        so call this before capturing graphs. Every operation is checked. The result lists decode,
+        prefill and all failures, unless `list_all` asks for the others too.
         """
-        checks = [KernelCheck(*row) for row in self._native.self_check()]
-        for check in checks:
-            if check.failure:
-                text = f"{check.name} failed the self-check and is barred: {check.failure}"
-                warnings.warn(text, RuntimeWarning, stacklevel=2)
-        return checks
+        rows = self._native.self_check(True) if list_all else self._native.self_check()
+        return warned_checks(rows)
 
     def explain(self) -> str:
         """Which kernels run for the current plan, and why not the others."""

@@ -1,6 +1,7 @@
 """Which kernels there are, and which is chosen."""
 
 import os
+import warnings
 from collections.abc import Collection
 from dataclasses import dataclass
 
@@ -50,6 +51,16 @@ class KernelCheck:
 def require_name(argument: str, name: object) -> None:
     if not isinstance(name, str) or not name.isascii():
         raise _core.Error(f"{argument} is {name!r}; it must be 'auto' or a name")
+
+
+def warned_checks(rows: list[tuple[str, str, float, str]]) -> list[KernelCheck]:
+    """A self-check's results. Its caller gets a warning for each kernel that was barred."""
+    checks = [KernelCheck(*row) for row in rows]
+    for check in checks:
+        if check.failure:
+            text = f"{check.name} failed the self-check and is barred: {check.failure}"
+            warnings.warn(text, RuntimeWarning, stacklevel=3)
+    return checks
 
 
 def dispatch_settings(

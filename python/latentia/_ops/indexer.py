@@ -11,7 +11,7 @@ from torch.compiler import is_dynamo_compiling
 from latentia import _core
 from latentia._ops.config import IndexerConfig, zeroed_cache
 from latentia._ops.device import DeviceLike, resolve_device
-from latentia._ops.dispatch import require_name
+from latentia._ops.dispatch import KernelCheck, require_name, warned_checks
 from latentia._ops.operators import TracedCalls, new_handle
 
 
@@ -116,6 +116,14 @@ class Indexer:
     def check(self) -> None:
         """Synchronise, and raise if a kernel has met bad metadata since the last check."""
         self._native.check()
+
+    def self_check(self) -> list[KernelCheck]:
+        """Compare the kernels with the reference at this config's sizes.
+
+        One that fails is barred with a warning, and the next takes over. That discards the plan,
+        so call this before capturing graphs.
+        """
+        return warned_checks(self._native.self_check())
 
     def explain(self) -> str:
         """Which kernel runs for the current plan, and why not the others."""

@@ -7,7 +7,8 @@
 namespace latentia {
 
 std::string_view name_of(Operation operation) {
-  constexpr std::array kNames{"decode", "prefill", "sparse", "indexer"};
+  constexpr std::array kNames{"decode", "prefill",      "sparse", "indexer",       "locate",
+                              "append", "fused_append", "gather", "keep_accepted", "merge"};
   return kNames.at(static_cast<std::size_t>(operation));
 }
 

@@ -2,6 +2,7 @@ import pytest
 
 import latentia as lt
 
+from . import support
 from .harness import Target, make_config, make_indexer_config
 
 pytest.register_assert_rewrite(f"{__package__}.oracle", f"{__package__}.indexer_cases")
@@ -14,7 +15,9 @@ KERNELS = [
 
 
 def on_cpu(kernel):
-    lacks_instructions = pytest.mark.skipif(kernel.verdict == "unsupported", reason=kernel.reason)
+    lacks_instructions = pytest.mark.skipif(
+        support.lacks_instructions(kernel), reason=kernel.reason
+    )
     target = Target(kernel.name, kernel.operation, "cpu")
     return pytest.param(target, id=kernel.name, marks=lacks_instructions)
 

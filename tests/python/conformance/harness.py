@@ -8,6 +8,7 @@ import torch
 
 import latentia as lt
 
+from . import support
 from .formats import NAN_BYTE
 
 NAN = float("nan")
@@ -35,7 +36,9 @@ class Target:
         return gpu if self.device == "cuda" else cpu
 
     def reports(self, config):
-        return lt.explain(config, self.device, backend=self.name, operations=[self.operation])
+        reports = lt.explain(config, self.device, backend=self.name, operations=[self.operation])
+        support.assert_nothing_is_missing(reports, config, support.chip_of(self.device))
+        return reports
 
     def refusal(self, config):
         reports = self.reports(config)

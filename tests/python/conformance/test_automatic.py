@@ -1,12 +1,14 @@
 """What a user gets without forcing a kernel."""
 
 import contextlib
+import json
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
 
 import latentia as lt
+from latentia import _core
 
 from .cases import DecodeCase, PrefillCase, SparseCase
 from .formats import FORMATS
@@ -36,24 +38,56 @@ def test_every_option_is_served_at_every_model_size(device, cache_format, batch_
         PrefillCase(attention, [20, 2], [70, 9]).verify()
 
 
+@pytest.mark.parametrize("batch_invariant", [False, True])
 @pytest.mark.parametrize("cache_format", FORMATS)
-def test_the_self_check_passes_in_every_format(device, cache_format):
-    checks = lt.Attention(make_config(heads=2, cache_format=cache_format), device).self_check()
-    assert {(check.operation, check.failure) for check in checks} == {
-        ("decode", ""),
-        ("prefill", ""),
-    }
+def test_the_self_check_passes_in_every_format(device, cache_format, batch_invariant):
+    config = make_config(heads=2, cache_format=cache_format, batch_invariant=batch_invariant)
+    checks = lt.Attention(config, device).self_check(list_all=True)
+    operations = ["decode", "prefill", "sparse", "locate"]
+    operations += ["append", "fused_append", "gather", "keep_accepted", "merge"]
+    assert {(check.operation, check.failure) for check in checks} == {(o, "") for o in operations}
+
+
+@pytest.mark.parametrize("cache_format", ["native", "fp8_v4"])
+def test_the_self_check_passes_at_deepseek_v4s_sizes(device, cache_format):
+    config = make_config(heads=8, latent_dim=448, rope_in_value=True, cache_format=cache_format)
+    if reason := Target("auto", "sparse", device.type).refusal(config):
+        pytest.skip(reason)
+    checks = lt.Attention(config, device).self_check(list_all=True)
+    assert "sparse" in {check.operation for check in checks}
+    assert not any(check.failure for check in checks)
+
+
+@pytest.mark.parametrize(("cache_format", "page_size"), [("native", 16), ("fp8", 64)])
+def test_the_indexers_self_check_passes(selector, cache_format, page_size):
+    indexer = selector.indexer(cache_format=cache_format, page_size=page_size, max_tokens=1)
+    assert [(check.name, check.failure) for check in indexer.self_check()] == [(indexer.kernel, "")]
 
 
 def test_a_latent_without_a_rotary_part_is_served(device):
     DecodeCase(lt.Attention(make_config(rope_dim=0), device), [1, 2], [70, 9]).verify()
 
 
-def test_plans_may_change_kernel_from_step_to_step(device):
-    attention = lt.Attention(make_config(heads=8), device)
-    longest = 3000 if device.type == "cuda" else 70
+def table_that_gives_one_token_to_the_reference(config, folder):
+    """The CPU has one kernel for every shape, unless a measured table says otherwise."""
+    times = {lt.Attention(config, "cpu").decode_kernel: [9], "reference_decode": [1]}
+    shape = {"key_dim": 576, "value_dim": 512, "page_size": 64, "rows": config.heads, "requests": 2}
+    row = shape | {"operation": "decode", "lengths": [1024], "microseconds": times}
+    chip = _core.chip_name(torch.device("cpu"))
+    path = folder / "table.json"
+    path.write_text(json.dumps({"version": 1, "chip": chip, "measurements": [row]}))
+    return path
+
+
+def test_plans_may_change_kernel_from_step_to_step(device, tmp_path):
+    config, on_gpu = make_config(heads=8), device.type == "cuda"
+    table = None if on_gpu else table_that_gives_one_token_to_the_reference(config, tmp_path)
+    attention = lt.Attention(config, device, tuning_table=table)
+    kernels = []
     for queries in (1, 9, 2, 4, 3, 1):
-        DecodeCase(attention, [queries, 1], [longest, 9]).verify()
+        DecodeCase(attention, [queries, 1], [3000 if on_gpu else 70, 9]).verify()
+        kernels.append(attention.decode_kernel)
+    assert kernels[-1] == kernels[0] != kernels[1]
 
 
 def test_outputs_are_allocated_when_not_given(device):
@@ -112,20 +146,26 @@ def test_instances_work_side_by_side(device):
 
 
 @pytest.mark.gpu
-def test_a_captured_decode_that_meets_another_kernels_plan_is_right_or_reported():
+def test_a_captured_decode_that_meets_another_kernels_plan_is_reported():
     attention = lt.Attention(make_config(heads=8), "cuda")
     case = DecodeCase(attention, [1, 1], [3000, 9])
     case.plan()
     replay = captured(case.decode, "cuda")
+    captured_kernel = attention.decode_kernel
     case.max_q_len = 64
     case.plan()
+    assert attention.decode_kernel != captured_kernel
     replay()
-    try:
+    with pytest.raises(lt.Error, match="another kernel"):
         attention.check()
-    except lt.Error as error:
-        assert "another kernel" in str(error)  # noqa: PT017
-    else:
-        case.assert_right()
+    assert not case.out.any()
+    assert case.lse.isneginf().all()
+
+    case.max_q_len = 1
+    case.plan()
+    replay()
+    attention.check()
+    case.assert_right()
 
 
 @pytest.mark.parametrize("causal", [True, False])
