@@ -12,7 +12,7 @@ namespace {
 float number_from(nb::handle value, const char* name) {
   double number = 0;
   if (!nb::try_cast(value, number)) {
-    detail::fail(name, " is ", nb::repr(value).c_str(), "; it must be a number");
+    detail::fail(name, " is ", repr_of(value), "; it must be a number");
   }
   return static_cast<float>(number);
 }

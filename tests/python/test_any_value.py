@@ -13,12 +13,16 @@ import pytest
 import torch
 
 import latentia as lt
+from latentia.integrations import flash_mla
 from test_arguments import CALLS, CONFIG, good_arguments
 from test_misuse import INDEXER, indexer_arguments
 from test_runtime import GLM, LIMITS, MODEL, PAGE_BYTES, Network
 
 # What Python's own protocols raise for a value of the wrong type, and lt.Error, a ValueError.
 REFUSALS = (TypeError, ValueError, AttributeError)
+
+
+int32 = functools.partial(torch.tensor, dtype=torch.int32)
 
 
 class Hostile:
@@ -46,6 +50,7 @@ def odd_tensors(like):
     with warnings.catch_warnings():
         warnings.simplefilter("ignore")
         nested = torch.nested.nested_tensor([torch.zeros(1), torch.zeros(2)])
+    like = like.view(torch.uint8) if like.dtype == torch.float8_e4m3fn else like
     dtypes = [torch.bool, torch.int8, torch.int32, torch.int64, torch.float32, torch.complex64]
     return [
         *(like.to(dtype) for dtype in dtypes),
@@ -76,7 +81,62 @@ def attention_call(name):
     attention = lt.Attention(CONFIG, "cpu")
     attention.plan(**good_arguments(attention, "plan"))
     function = lt.merge if name == "merge" else getattr(attention, name)
-    return Call(function, good_arguments(attention, name))
+    arguments = good_arguments(attention, name)
+    if name == "sparse":
+        arguments |= {"lengths": int32([2, 1, 0]), "sinks": torch.zeros(CONFIG.heads)}
+    return Call(function, arguments)
+
+
+def second_cache_call():
+    sparse, good = attention_call("sparse")
+    extra = {name: good[name].clone() for name in ("cache", "indices", "lengths")}
+    return Call(lambda **extra: sparse(**good, extra=tuple(extra.values())), extra)
+
+
+def compressor_call(name):
+    positions, frequencies = {"positions": int32([0, 1, 2])}, {"inverse_frequencies": torch.ones(4)}
+    norm = frequencies | {"norm_epsilon": 1e-6, "norm_weight": torch.ones(16)}
+    lists = {"requests": int32([0, 0, 0]), "table": int32([[0, 1]]), "page_size": 2}
+    lists |= positions | {"slots": int32([[0, -1], [1, 0], [2, 1]]), "lengths": int32([0, 0, 0])}
+    new_slots = {"new_slots": int32([-1, 0, -1])}
+    if name != "compress":
+        good = {
+            "rotate": {"rows": torch.ones(3, 2, 16)} | positions | norm,
+            "list_window": lists,
+            "list_compressed": lists | new_slots | {"ratio": 2},
+        }
+        return Call(getattr(lt, name), good[name])
+    config = dataclasses.replace(CONFIG, latent_dim=8, rope_dim=8, dtype=torch.float32)
+    good = {"cache": torch.ones(2, 1, 16), "state": torch.ones(2, 2, 32), "window": lists["slots"]}
+    good |= {"values": torch.ones(3, 16), "gates": torch.ones(3, 16)}
+    good |= {"position_bias": torch.ones(2, 16)} | positions | new_slots | norm
+    return Call(lt.Compressor(config, "cpu").compress, good)
+
+
+def flash_mla_call(name):
+    q, keys = torch.ones(2, 1, 2, 24).bfloat16(), torch.ones(2, 4, 1, 24).bfloat16()
+    if name == "flash_mla_sparse_fwd":
+        good = {"q": q[:, 0], "kv": keys[0], "indices": int32([[[0, 1]]] * 2)}
+        return Call(flash_mla.flash_mla_sparse_fwd, good | {"sm_scale": 1.0, "d_v": 16})
+    good = {"block_table": int32([[0], [1]]), "cache_seqlens": int32([3, 4]), "head_dim_v": 16}
+    step = flash_mla.get_mla_metadata()
+    if name.endswith("fp8"):
+        q, keys = q.to(torch.float8_e4m3fn), keys.to(torch.float8_e4m3fn)
+        step = flash_mla.get_mla_metadata_dense_fp8(good["cache_seqlens"], 2, 1)
+    good |= {"q": q, "k_cache": keys, "tile_scheduler_metadata": step[0], "num_splits": step[1]}
+    return Call(getattr(flash_mla, name), good)
+
+
+def sparse_layer_call(name):
+    model = dataclasses.replace(GLM, latent_dim=8, nope_dim=8, value_dim=8, indexer_top_k=2)
+    config = model.config(max_batch=2, max_tokens=4, max_context=16)
+    indexer = lt.Indexer(model.indexer_config(config), "cpu")
+    layer = lt.Layer(model, lt.Step(lt.Attention(config, "cpu"), indexer=indexer))
+    layer.step.plan([3], [3], int32([[0]]))
+    caches = {"cache": layer.step.attention.new_cache(1), "indexer_cache": indexer.new_cache(1)}
+    hidden = torch.ones(3, model.hidden_size, dtype=config.dtype)
+    good = caches | {"hidden": hidden} if name == "forward" else {"requests": 1}
+    return Call(getattr(layer, name), good)
 
 
 def indexer_call(name):
@@ -89,7 +149,6 @@ def step_call(name):
     step = lt.Step(lt.Attention(MODEL.config(**LIMITS), "cpu"))
     layer, cache = lt.Layer(MODEL, step), step.attention.new_cache(2)
     hidden = torch.ones(3, MODEL.hidden_size, dtype=step.attention.config.dtype)
-    int32 = functools.partial(torch.tensor, dtype=torch.int32)
     both = {"block_table": int32([[0], [1]]), "positions": int32([0, 0, 1])}
     both["slots"] = int32([0, 16, 17])
     on_host = both | {"q_lens": [1, 2], "kv_lens": [1, 2]}
@@ -162,7 +221,10 @@ PUBLIC_CALLS = {
         lt.Attention, ON_CPU | {"workspace": lt.Attention(**ON_CPU).workspace}
     ),
     "Attention.new_cache": lambda: Call(lt.Attention(**ON_CPU).new_cache, {"pages": 1}),
+    "Attention.sparse with a second cache": second_cache_call,
     "Budget": lambda: sized("budget", **vars(lt.Budget(cache_bytes=2**30))),
+    "Compressor": plain(lt.Compressor, **ON_CPU),
+    "Compressor.compress": functools.partial(compressor_call, "compress"),
     "Config": lambda: sized("config", **vars(CONFIG)),
     "Indexer": plain(lt.Indexer, config=INDEXER, device="cpu"),
     **{
@@ -174,6 +236,8 @@ PUBLIC_CALLS = {
     ),
     "Layer": lambda: Call(lt.Layer, {"model": TINY, "step": lt.Step(lt.Attention(SMALL, "cpu"))}),
     "Layer.forward": functools.partial(step_call, "forward"),
+    "Layer.forward with an indexer": functools.partial(sparse_layer_call, "forward"),
+    "Layer.new_indexer_state": functools.partial(sparse_layer_call, "new_indexer_state"),
     "Model": lambda: sized("model", **vars(MODEL)),
     "Model.cache_bytes_per_token": plain(MODEL.cache_bytes_per_token),
     "Model.config": plain(MODEL.config),
@@ -193,6 +257,15 @@ PUBLIC_CALLS = {
     "Step.plan": functools.partial(step_call, "plan"),
     "Step.plan_decode": functools.partial(step_call, "plan_decode"),
     "explain": plain(lt.explain, **ON_CPU),
+    **{
+        name: functools.partial(flash_mla_call, name)
+        for name in flash_mla.__all__
+        if name.startswith("flash_mla")
+    },
+    **{
+        name: functools.partial(compressor_call, name)
+        for name in ("list_compressed", "list_window", "rotate")
+    },
     "prefix_keys": plain(lt.prefix_keys, token_ids=[1, 2], page_size=1),
     "size_cache": plain(lt.size_cache, model=MODEL, **ON_CPU),
     "step_workspace_bytes": plain(lt.step_workspace_bytes, config=CONFIG),

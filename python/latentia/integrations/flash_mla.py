@@ -217,6 +217,8 @@ def _dense(
     batch, q_len, heads, _ = q.shape
     if cache_seqlens.shape != (batch,):
         raise Error(f"cache_seqlens is {list(cache_seqlens.shape)}; it must be [{batch}]")
+    if block_table.dim() != 2:
+        raise Error(f"block_table is {list(block_table.shape)}; it must be [{batch}, W]")
     shared = shared_attention(
         q.device,
         **fields,
