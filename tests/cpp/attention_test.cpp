@@ -132,7 +132,7 @@ TEST(Arguments, AnFp8BlockCacheIsAlignedAsItsRowsAllow) {
     const TensorView view =
         dense_view(&memory.at(offset), DType::uint8, kGpu, {2, 64, cache_row_bytes(config)});
     return detail::Arguments(kGpu, config.dtype)
-        .cache(view, detail::format_of(config.cache_format), detail::layout_of(config),
+        .cache("cache", view, detail::format_of(config.cache_format), detail::layout_of(config),
                config.page_size, true)
         .layout.tensor_width();
   };
