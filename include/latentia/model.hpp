@@ -95,9 +95,26 @@ struct Model {
   RotaryStyle indexer_rotary_style = RotaryStyle::none;
   bool indexer_rotates_last = false;  ///< Its last `rope_dim` channels are rotated, not its first.
 
+  /// In DeepSeek-V4 a token attends to this many tokens, itself included, and to compressed rows.
+  /// It is 0 in other models.
+  int window = 0;
+  /// For each layer and draft layer, the tokens that a compressed row stands for, or 0 for none.
+  std::vector<int> compress_ratios;
+  std::vector<float> window_inverse_frequencies;  ///< For the layers without compressed rows.
+  int output_groups = 0;  ///< Each group of adjacent heads is projected to `output_rank` values.
+  int output_rank = 0;
+
+  /// The tokens, itself included, whose window rows or compressor states a token may read.
+  [[nodiscard]] int window_reach() const;
+  /// The most window pages that a request needs for a step that brings it `new_tokens`.
+  [[nodiscard]] std::int64_t window_pages(int page_size, std::int64_t new_tokens) const;
+  /// Throws Error unless this model has a window, and `given` fits its rows and its ratios.
+  void require_windowed(const Config& given) const;
+
   /// Whether `layer` reads an earlier layer's latent cache, and so has none.
   [[nodiscard]] bool shares_cache(int layer) const;
-  /// The latent cache of all MLA layers. Every tensor-parallel rank holds all of it.
+  /// The latent cache of all MLA layers; with a window, their compressed rows. Every
+  /// tensor-parallel rank holds all of it.
   [[nodiscard]] std::int64_t cache_bytes_per_token(CacheFormat format = CacheFormat::native) const;
   /// One rank's attention, with the default limits and this model's context.
   [[nodiscard]] Config config(int tensor_parallel = 1) const;

@@ -40,6 +40,8 @@ class PagePool {
   /// Drops a holder of each page. Give them in order, so that a prefix outlives its continuation.
   void release(std::span<const std::int32_t> pages);
 
+  /// How many leading keys of `prefix` are published: what `allocate` would share.
+  [[nodiscard]] int published_run(std::span<const Key> prefix) const;
   [[nodiscard]] int pages() const { return capacity_; }
   /// Pages with a holder.
   [[nodiscard]] int used() const { return used_; }

@@ -22,11 +22,12 @@ struct SizingOptions {
 };
 
 struct PoolSize {
-  std::string name;  ///< "latent" or "indexer".
+  std::string name;  ///< "latent" or "indexer". A model with a window has others.
   int layers = 0;
   std::int64_t row_bytes = 0;  ///< One token in one layer.
   std::int64_t pages = 0;
   std::int64_t bytes = 0;
+  int page_rows = 0;  ///< The page size, or less if a row stands for several tokens.
 };
 
 /// One rank's memory. The workspace, the activations, the pools and the unused bytes add up to the
@@ -43,6 +44,9 @@ struct CacheSize {
   std::int64_t tokens = 0;           ///< Over all context-parallel ranks.
   std::int64_t request_length = 0;
   std::int64_t requests = 0;  ///< Of that length at once, sharing nothing.
+  /// With a window, the pages of its rows and of the compressors' states. `pages` and
+  /// `bytes_per_token` are then those of the compressed rows and keys.
+  std::int64_t window_pages = 0;
 };
 
 /// Divides a budget. Throws Error, with the least budget that would do, if it holds no page, or no

@@ -1,5 +1,6 @@
 #include "model.hpp"
 
+#include <nanobind/stl/optional.h>
 #include <nanobind/stl/string.h>
 #include <nanobind/stl/string_view.h>
 #include <nanobind/stl/vector.h>
@@ -13,7 +14,7 @@
 namespace latentia::python {
 namespace {
 
-constexpr std::array<std::pair<const char*, int Model::*>, 19> kIntegerFields{{
+constexpr std::array<std::pair<const char*, int Model::*>, 22> kIntegerFields{{
     {"layers", &Model::layers},
     {"total_layers", &Model::total_layers},
     {"draft_layers", &Model::draft_layers},
@@ -31,11 +32,15 @@ constexpr std::array<std::pair<const char*, int Model::*>, 19> kIntegerFields{{
     {"indexer_heads", &Model::indexer_heads},
     {"indexer_pool", &Model::indexer_pool},
     {"query_scaling_period", &Model::query_scaling_period},
+    {"window", &Model::window},
+    {"output_groups", &Model::output_groups},
+    {"output_rank", &Model::output_rank},
     {"weight_block_rows", &Model::weight_block_rows},
     {"weight_block_columns", &Model::weight_block_columns},
 }};
 
-constexpr std::array<std::pair<const char*, std::vector<int> Model::*>, 2> kLayerLists{{
+constexpr std::array<std::pair<const char*, std::vector<int> Model::*>, 3> kLayerLists{{
+    {"compress_ratios", &Model::compress_ratios},
     {"cache_sources", &Model::cache_sources},
     {"layers_without_rope", &Model::layers_without_rope},
 }};
@@ -67,6 +72,7 @@ nb::dict fields_of(const Model& model) {
   for (const auto& [name, member] : kLayerLists) fields[name] = nb::tuple(nb::cast(model.*member));
   fields["output_gate"] = kOutputGates.at(std::size_t(model.output_gate));
   fields["long_inverse_frequencies"] = nb::tuple(nb::cast(model.long_inverse_frequencies));
+  fields["window_inverse_frequencies"] = nb::tuple(nb::cast(model.window_inverse_frequencies));
   fields["indexer_rotary_style"] = name_of(model.indexer_rotary_style);
   fields["latent_norms"] = model.latent_norms;
   fields["query_bias"] = model.query_bias;
@@ -109,6 +115,8 @@ Model model_from(nb::handle model) {
     if (found == kLayerKinds.end()) detail::fail("layer_kinds holds ", "'", kind, "'");
     result.layer_kinds.push_back(static_cast<LayerKind>(found - kLayerKinds.begin()));
   }
+  result.name = field_as<std::string>(model, "name");
+  result.layer_refusal = field_as<std::optional<std::string>>(model, "layer_refusal").value_or("");
   result.softmax_scale = field_as<double>(model, "softmax_scale");
   result.dtype = dtype_from(model.attr("dtype"));
   return result;
@@ -127,6 +135,15 @@ void bind_model(nb::module_& module) {
   });
   module.def("model_layer_config", [](nb::handle model, int layer, int tensor_parallel) {
     return to_python(model_from(model).layer_config(layer, tensor_parallel));
+  });
+  module.def("model_window_reach",
+             [](nb::handle model) { return model_from(model).window_reach(); });
+  module.def("model_window_pages", [](nb::handle model, nb::handle page_size, nb::handle tokens) {
+    return model_from(model).window_pages(integer_from(page_size, "page_size"),
+                                          integer_from(tokens, "new_tokens"));
+  });
+  module.def("require_windowed", [](nb::handle model, nb::handle config) {
+    model_from(model).require_windowed(config_from(config));
   });
   module.def("model_cache_bytes_per_token", [](nb::handle model, nb::handle format) {
     return model_from(model).cache_bytes_per_token(cache_format_from(format));

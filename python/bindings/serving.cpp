@@ -24,7 +24,7 @@ std::span<std::int32_t> host_integers(nb::handle tensor) {
 }
 
 // A latentia.Request, or anything with its three fields.
-void add_request(StepWriter& writer, nb::handle request) {
+void add_request(StepWriter& writer, nb::handle request, std::optional<int> window_pool_pages) {
   const std::size_t index = writer.shape().q_lens.size();
   const auto field = [&](const char* name) {
     if (!nb::hasattr(request, name)) {
@@ -43,16 +43,25 @@ void add_request(StepWriter& writer, nb::handle request) {
   }
   std::ranges::copy(token_ids,
                     writer.add(pages, cached, static_cast<int>(token_ids.size())).begin());
+  if (!window_pool_pages) {
+    if (nb::hasattr(request, "window_pages")) {
+      fail("request ", index, " has window_pages, but the model has no window");
+    }
+  } else if (nb::try_cast(nb::getattr(request, "window_pages", nb::none()), pages)) {
+    writer.add_window(pages, *window_pool_pages);
+  } else {
+    fail("request ", index, " must be a latentia.WindowRequest, with integers as window_pages");
+  }
 }
 
 StepShape write_step(const StepLayout& layout, int pool_pages, nb::handle requests,
-                     nb::handle buffer, nb::handle output_rows,
-                     std::optional<int> max_output_rows) {
+                     nb::handle buffer, nb::handle output_rows, std::optional<int> max_output_rows,
+                     std::optional<int> window_pool_pages) {
   if (!nb::isinstance<nb::iterable>(requests)) {
     fail("requests is a ", class_name(requests), "; it must be a list of latentia.Request");
   }
   StepWriter writer(layout, host_integers(buffer), pool_pages);
-  for (const nb::handle request : requests) add_request(writer, request);
+  for (const nb::handle request : requests) add_request(writer, request, window_pool_pages);
   if (max_output_rows) {
     Integers rows = writer.last_tokens();
     if (!output_rows.is_none() && !nb::try_cast(output_rows, rows)) {
@@ -67,8 +76,14 @@ StepShape write_step(const StepLayout& layout, int pool_pages, nb::handle reques
 
 void bind_step_buffer(nb::module_& module) {
   nb::class_<StepLayout>(module, "StepLayout")
-      .def("__init__",
-           [](StepLayout* self, nb::handle config) { new (self) StepLayout(config_from(config)); })
+      .def(
+          "__init__",
+          [](StepLayout* self, nb::handle config, int window_reach) {
+            new (self) StepLayout(config_from(config), window_reach);
+          },
+          nb::arg(), nb::arg() = 0)
+      .def_ro("window_width", &StepLayout::window_width)
+      .def_ro("window_table", &StepLayout::window_table)
       .def_ro("table_width", &StepLayout::table_width)
       .def_ro("q_indptr", &StepLayout::q_indptr)
       .def_ro("kv_lens", &StepLayout::kv_lens)
@@ -79,7 +94,7 @@ void bind_step_buffer(nb::module_& module) {
       .def_ro("block_table", &StepLayout::block_table)
       .def_ro("size", &StepLayout::size)
       .def("write", write_step, nb::arg(), nb::arg().none(), nb::arg(), nb::arg().none(),
-           nb::arg().none());
+           nb::arg().none(), nb::arg().none() = nb::none());
   nb::class_<StepShape>(module, "StepShape")
       .def_prop_ro("batch", [](const StepShape& shape) { return shape.q_lens.size(); })
       .def_ro("q_lens", &StepShape::q_lens)
@@ -143,10 +158,14 @@ void bind_scheduler(nb::module_& module) {
       .def(
           "__init__",
           [](Scheduler* self, const Trace& trace, const StepLayout& layout, PagePool& pool,
-             int vocabulary, int probes, std::uint64_t seed, int context_limit) {
-            new (self) Scheduler(trace, layout, pool, {vocabulary, probes, seed, context_limit});
+             int vocabulary, int probes, std::uint64_t seed, int context_limit,
+             PagePool* window_pool) {
+            new (self) Scheduler(trace, layout, pool,
+                                 {vocabulary, probes, seed, context_limit, window_pool});
           },
-          nb::keep_alive<1, 2>(), nb::keep_alive<1, 4>())
+          nb::arg(), nb::arg(), nb::arg(), nb::arg(), nb::arg(), nb::arg(), nb::arg(),
+          nb::arg().none() = nb::none(), nb::keep_alive<1, 2>(), nb::keep_alive<1, 4>(),
+          nb::keep_alive<1, 9>())
       .def("next",
            [](Scheduler& self, nb::handle buffer) { return self.next(host_integers(buffer)); })
       .def_prop_ro("skipped", &Scheduler::skipped, nb::rv_policy::copy)

@@ -5,6 +5,8 @@
 #include <cctype>
 #include <filesystem>
 #include <fstream>
+#include <numeric>
+#include <ranges>
 #include <utility>
 
 #include "base/message.hpp"
@@ -34,6 +36,20 @@ constexpr std::array kPresets{
     Preset{"deepseek-v3.2", R"(
       "num_attention_heads": 128, "num_nextn_predict_layers": 1,
       "index_n_heads": 64, "index_head_dim": 128, "index_topk": 2048)"},
+    Preset{"deepseek-v4-flash", R"(
+      "model_type": "deepseek_v4", "num_hidden_layers": 43, "hidden_size": 4096,
+      "q_lora_rank": 1024, "max_position_embeddings": 1048576,
+      "rope_scaling": {"type": "yarn", "factor": 16, "original_max_position_embeddings": 65536},
+      "compress_ratios": [0, 0, 4, 128, 4, 128, 4, 128, 4, 128, 4, 128, 4, 128, 4, 128, 4, 128, 4,
+        128, 4, 128, 4, 128, 4, 128, 4, 128, 4, 128, 4, 128, 4, 128, 4, 128, 4, 128, 4, 128, 4, 128,
+        4])"},
+    Preset{"deepseek-v4-pro", R"(
+      "model_type": "deepseek_v4", "num_attention_heads": 128, "o_groups": 16, "index_topk": 1024,
+      "max_position_embeddings": 1048576,
+      "rope_scaling": {"type": "yarn", "factor": 16, "original_max_position_embeddings": 65536},
+      "compress_ratios": [128, 128, 4, 128, 4, 128, 4, 128, 4, 128, 4, 128, 4, 128, 4, 128, 4, 128,
+        4, 128, 4, 128, 4, 128, 4, 128, 4, 128, 4, 128, 4, 128, 4, 128, 4, 128, 4, 128, 4, 128, 4,
+        128, 4, 128, 4, 128, 4, 128, 4, 128, 4, 128, 4, 128, 4, 128, 4, 128, 4, 128, 4])"},
     Preset{"kimi-k2.5", R"(
       "num_attention_heads": 64, "max_position_embeddings": 262144, "rope_theta": 50000,
       "rope_scaling": {"type": "yarn", "factor": 64, "original_max_position_embeddings": 4096,
@@ -125,6 +141,15 @@ std::int64_t Model::cache_bytes_per_token(CacheFormat format) const {
     return cache_row_bytes(whole);
   };
   const std::int64_t usual = row_bytes(config());
+  if (window > 0) {
+    require_windowed(config());
+    const std::int64_t page_size = config().page_size;
+    std::int64_t page_rows = 0;
+    for (const int ratio : compress_ratios | std::views::take(layers)) {
+      page_rows += ratio == 0 ? 0 : page_size / ratio;
+    }
+    return (page_rows * usual + page_size - 1) / page_size;
+  }
   std::int64_t bytes = layers * usual;
   for (int layer = 0; layer < std::ssize(layer_kinds); ++layer) {
     if (layer_kinds[layer] == LayerKind::other) continue;
@@ -159,6 +184,11 @@ Config Model::config(int tensor_parallel) const {
   result.value_dim = value_dim;
   result.dtype = dtype;
   result.max_context = max_context;
+  result.rope_in_value = window > 0;
+  // A page holds whole compressed rows.
+  for (const int ratio : compress_ratios) {
+    result.page_size = std::lcm(result.page_size, std::max(ratio, 1));
+  }
   return result;
 }
 

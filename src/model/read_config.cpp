@@ -31,10 +31,6 @@ std::string language_key(const Fields& top) {
 }
 
 void require_mla(const Fields& fields, const std::string& model_type) {
-  if (model_type == "deepseek_v4") {
-    throw Error(
-        "DeepSeek-V4 is not supported: its attention uses windows, sinks and compressed keys");
-  }
   if (model_type.starts_with("dots3_note")) {
     throw Error(model_type + " is not supported: most of its layers use windows, at other sizes");
   }
@@ -112,7 +108,7 @@ void refuse_missing_parts(const Fields& fields, Model& model) {
   for (const auto [key, reason] : kParts) {
     if (fields.number_or(key, 0) > 0) model.layer_refusal = std::string(reason) + " (" + key + ")";
   }
-  if (fields.has("sliding_window") && fields.at("sliding_window") > 0 &&
+  if (model.window == 0 && fields.has("sliding_window") && fields.at("sliding_window") > 0 &&
       !fields.has("layer_types") && fields.flag_or("use_sliding_window", true)) {
     model.layer_refusal = "it attends within a window (sliding_window)";
   }
@@ -146,7 +142,7 @@ Model Model::from_json(std::string_view text) {
   }
   const Family& family = detail::find_family(model_type);
   detail::add_defaults(family, section);
-  require_mla(fields, model_type);
+  if (!detail::is_windowed(model_type)) require_mla(fields, model_type);
 
   Model model;
   model.name = top.text_or("model_type", model_type);
@@ -157,10 +153,14 @@ Model Model::from_json(std::string_view text) {
   };
   if (dtype_in(fields, dtype_in(top, "")) == "float16") model.dtype = DType::float16;
 
-  read_sizes(fields, family, model);
-  read_parts(fields, family, model);
-  detail::read_rotary(fields, family, model);
-  detail::read_layers(fields, family, model);
+  if (detail::is_windowed(model_type)) {
+    detail::read_windowed(model_type, section, fields, model);
+  } else {
+    read_sizes(fields, family, model);
+    read_parts(fields, family, model);
+    detail::read_rotary(fields, family, model);
+    detail::read_layers(fields, family, model);
+  }
   read_weight_blocks(fields.has("quantization_config") ? fields : top, model);
   refuse_missing_parts(fields, model);
   return model;

@@ -73,6 +73,11 @@ void PagePool::release(std::span<const std::int32_t> pages) {
   }
 }
 
+int PagePool::published_run(std::span<const Key> prefix) const {
+  const auto is_published = [this](Key key) { return published_.contains(key); };
+  return static_cast<int>(std::ranges::find_if_not(prefix, is_published) - prefix.begin());
+}
+
 bool PagePool::held(std::int32_t page) const {
   return page >= 0 && page < std::ssize(pages_) && pages_[page].holders > 0;
 }

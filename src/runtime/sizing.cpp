@@ -6,6 +6,7 @@
 #include <numeric>
 
 #include "base/message.hpp"
+#include "runtime/window_sizing.hpp"
 
 namespace latentia {
 namespace {
@@ -92,6 +93,7 @@ std::int64_t fill(std::vector<PoolSize>& pools, std::int64_t bytes, std::int64_t
         ratios.empty()
             ? bytes / bytes_per_token
             : static_cast<std::int64_t>(ratios[index] / ratio_sum * bytes) / pool_bytes_per_token;
+    pool.page_rows = static_cast<int>(page_size);
     pool.pages = std::min(tokens / page_size, most_pages);
     pool.bytes = pool.pages * page_size * pool_bytes_per_token;
     fewest = std::min(fewest, pool.pages);
@@ -129,6 +131,7 @@ CacheSize size_cache(const Model& model, const Config& config, std::int64_t budg
   if (options.draft && model.draft_layers == 0) {
     throw Error("draft layers were asked for, but the model has none (num_nextn_predict_layers)");
   }
+  if (model.window > 0) return detail::size_windowed_cache(model, config, budget_bytes, options);
 
   CacheSize size{.budget_bytes = budget_bytes,
                  .workspace_bytes = options.workspace_bytes,

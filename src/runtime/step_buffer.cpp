@@ -14,15 +14,18 @@ std::int64_t padded(std::int64_t count) { return (count + 15) / 16 * 16; }
 
 }  // namespace
 
-StepLayout::StepLayout(const Config& limits)
+StepLayout::StepLayout(const Config& limits, int window_reach)
     : config(limits),
+      window{window_reach, limits.page_size},
       table_width((std::int64_t{limits.max_context} + limits.page_size - 1) / limits.page_size),
+      window_width(window.most_pages(std::min(limits.max_tokens, limits.max_context))),
       kv_lens(padded(std::int64_t{limits.max_batch} + 1)),
       token_ids(kv_lens + padded(limits.max_batch)),
       positions(token_ids + padded(limits.max_tokens)),
       output_rows(positions + padded(limits.max_tokens)),
       slots(output_rows + padded(limits.max_tokens)),
-      block_table(slots + padded(limits.max_tokens)),
+      window_table(slots + padded(limits.max_tokens)),
+      block_table(window_table + padded(limits.max_batch * window_width)),
       size(block_table + limits.max_batch * table_width) {}
 
 StepWriter::StepWriter(const StepLayout& layout, std::span<std::int32_t> buffer, int pool_pages,
@@ -75,6 +78,24 @@ std::span<std::int32_t> StepWriter::add(std::span<const std::int32_t> pages, int
   buffer_[layout_->q_indptr + row + 1] = shape_.tokens;
   buffer_[layout_->kv_lens + row] = cached + count;
   return buffer_.subspan(layout_->token_ids + first, count);
+}
+
+void StepWriter::add_window(std::span<const std::int32_t> pages, int pool_pages) {
+  const Window& window = layout_->window;
+  const std::int64_t row = std::ssize(shape_.q_lens) - 1;
+  const int length = shape_.kv_lens.at(row);
+  const int cached = length - shape_.q_lens.at(row);
+  if (cached == length) return;
+  const auto ring = buffer_.subspan(layout_->window_table + row * layout_->window_width);
+  for (auto column = window.first_page(cached); column < window.end_page(length); ++column) {
+    const std::int32_t page = column < std::ssize(pages) ? pages[column] : Window::kReleased;
+    if (page < 0 || page >= pool_pages) {
+      fail("request ", row, " needs window_pages[", column, "], which is missing, released or not ",
+           "among the window's ", pool_pages, " pages");
+    }
+    ring[column % layout_->window_width] = page;
+    if (column >= cached / window.page_size) written_window_pages_.push_back(page);
+  }
 }
 
 void StepWriter::choose_outputs(std::span<const std::int32_t> rows, int limit) {
@@ -136,6 +157,11 @@ int StepWriter::request_of(int token) const {
 
 StepShape StepWriter::finish() {
   require_distinct_slots();
+  std::ranges::sort(written_window_pages_);
+  if (const auto twice = std::ranges::adjacent_find(written_window_pages_);
+      twice != written_window_pages_.end()) {
+    fail("window page ", *twice, " would be written twice; new tokens need pages of their own");
+  }
   const auto q_indptr = buffer_.subspan(layout_->q_indptr, layout_->config.max_batch + 1);
   std::ranges::fill(q_indptr.subspan(shape_.q_lens.size()), shape_.tokens);
   return std::move(shape_);

@@ -6,21 +6,25 @@
 #include <vector>
 
 #include "latentia/config.hpp"
+#include "latentia/window.hpp"
 
 namespace latentia::detail {
 
 // Where each array starts. The block table is last, so a copy can stop after the rows in use.
 struct StepLayout {
-  explicit StepLayout(const Config& limits);
+  explicit StepLayout(const Config& limits, int window_reach = 0);
 
   Config config;
+  Window window;
   std::int64_t table_width;
+  std::int64_t window_width;  // Of the ring of pages that each request has, or 0 without a window.
   std::int64_t q_indptr = 0;
   std::int64_t kv_lens;
   std::int64_t token_ids;
   std::int64_t positions;
   std::int64_t output_rows;
   std::int64_t slots;
+  std::int64_t window_table;
   std::int64_t block_table;
   std::int64_t size;
 };
@@ -46,6 +50,10 @@ class StepWriter {
   // for their ids. Throws Error if it passes a limit.
   std::span<std::int32_t> add(std::span<const std::int32_t> pages, int cached, int count);
 
+  // Gives the latest request its window. `pages` has an entry for each page of its tokens, but only
+  // those that the step reads count.
+  void add_window(std::span<const std::int32_t> pages, int pool_pages);
+
   // Names the tokens whose results are wanted, once all requests are added. Throws Error if they
   // do not rise, pass the step's tokens, or are more than `limit`.
   void choose_outputs(std::span<const std::int32_t> rows, int limit);
@@ -64,6 +72,7 @@ class StepWriter {
   std::span<std::int32_t> buffer_;
   int pool_pages_;
   StepShape shape_;
+  std::vector<std::int32_t> written_window_pages_;
 };
 
 }  // namespace latentia::detail

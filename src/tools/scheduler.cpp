@@ -23,11 +23,26 @@ std::vector<PagePool::Key> page_keys(const TraceRequest& request, std::int64_t b
   return keys;
 }
 
+// Each running request holds its window, and one of them may hold a whole step besides.
+std::int64_t most_running(const StepLayout& layout, const PagePool* window_pool) {
+  if (layout.window_width == 0) return layout.config.max_batch;
+  if (window_pool == nullptr || window_pool->available() < layout.window_width) {
+    throw Error("the window's pool must have pages for a whole step");
+  }
+  const std::int64_t spare = window_pool->available() - layout.window_width;
+  return std::min<std::int64_t>(1 + spare / layout.window.most_pages(1), layout.config.max_batch);
+}
+
 }  // namespace
 
 Scheduler::Scheduler(const Trace& trace, const StepLayout& layout, PagePool& pool,
                      const SchedulerOptions& options)
-    : trace_(&trace), layout_(layout), pool_(&pool), vocabulary_(options.vocabulary) {
+    : trace_(&trace),
+      layout_(layout),
+      pool_(&pool),
+      window_pool_(options.window_pool),
+      most_running_(most_running(layout, window_pool_)),
+      vocabulary_(options.vocabulary) {
   const int limit = options.context_limit.value_or(layout.config.max_context);
   for (int index = 0; index < std::ssize(trace.requests); ++index) {
     const TraceRequest& request = trace.requests[index];
@@ -70,7 +85,7 @@ std::optional<ScheduledStep> Scheduler::next(std::span<std::int32_t> buffer) {
   const Config& config = layout_.config;
   std::int64_t wanted = 0;
   for (const Entry& entry : running_) wanted += wanted_tokens(entry);
-  while (wanted < config.max_tokens && std::ssize(running_) < config.max_batch && admit()) {
+  while (wanted < config.max_tokens && std::ssize(running_) < most_running_ && admit()) {
     wanted += wanted_tokens(running_.back());
   }
   if (running_.empty()) return std::nullopt;
@@ -94,14 +109,22 @@ bool Scheduler::admit() {
   const int page_size = layout_.config.page_size;
   const auto keys = page_keys(request, trace_->block_size, page_size);
   // The prompt's last token is always computed: it gives the first output.
-  const std::size_t shareable =
+  std::size_t shareable =
       std::min<std::size_t>(keys.size(), (request.input_length - 1) / page_size);
+  if (window_pool_ != nullptr) {
+    // A prefix can be shared only as far as its window is still there.
+    const int published = pool_->published_run(std::span(keys).first(shareable));
+    entry.window_pages = layout_.window.resume(*window_pool_, std::span(keys).first(published));
+    entry.keys = keys;
+    shareable = entry.window_pages.size();
+  }
   try {
     auto allocation =
         pool_->allocate(static_cast<int>(pages_for(request)), std::span(keys).first(shareable));
     entry.pages = std::move(allocation.pages);
     entry.cached = allocation.shared * page_size;
   } catch (const PoolFull&) {
+    if (window_pool_ != nullptr) Window::release(*window_pool_, entry.window_pages);
     if (running_.empty()) throw;  // Someone else has taken pages, and waiting would not help.
     pool_full_ = true;
     return false;
@@ -133,15 +156,31 @@ void Scheduler::write(Entry& entry, int count, StepWriter& writer, std::vector<P
   for (int index = 0; index < count; ++index) {
     ids[index] = token_id(request, trace_->block_size, entry.cached + index, vocabulary_);
   }
+  if (window_pool_ != nullptr) write_window(entry, count, writer);
   entry.cached = end;
   totals_.computed_tokens += count;
+}
+
+void Scheduler::write_window(Entry& entry, int count, StepWriter& writer) {
+  const Window& window = layout_.window;
+  window.slide(*window_pool_, entry.window_pages, entry.cached, count);
+  writer.add_window(entry.window_pages, window_pool_->pages());
+  const auto full =
+      std::min<std::int64_t>((entry.cached + count) / window.page_size, std::ssize(entry.keys));
+  for (std::int64_t page = entry.cached / window.page_size; page < full; ++page) {
+    window_pool_->publish(entry.window_pages[page], entry.keys[page]);
+  }
 }
 
 void Scheduler::retire() {
   const auto finished = [this](const Entry& entry) {
     return entry.cached == request_of(entry).cached_length();
   };
-  for (const Entry& entry : running_) {
+  for (Entry& entry : running_) {
+    if (window_pool_ != nullptr) {
+      layout_.window.slide(*window_pool_, entry.window_pages, entry.cached, 0);
+      if (finished(entry)) Window::release(*window_pool_, entry.window_pages);
+    }
     if (!finished(entry)) continue;
     pool_->release(entry.pages);
     ++totals_.requests;

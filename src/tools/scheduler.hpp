@@ -20,6 +20,7 @@ struct SchedulerOptions {
   std::uint64_t seed = 0;
   // The limit that the user set. The layout's may be lower, if no longer request fits the pool.
   std::optional<int> context_limit;
+  PagePool* window_pool = nullptr;  // For a layout with a window. It must outlive the scheduler.
 };
 
 // A token of the step whose output is to be checked.
@@ -69,11 +70,14 @@ class Scheduler {
     int probe = kNoProbe;  // The first computed token from this position on.
     int cached = 0;
     std::vector<std::int32_t> pages;
+    std::vector<std::int32_t> window_pages;
+    std::vector<PagePool::Key> keys;  // Window pages are published as they fill.
   };
 
   void choose_probes(const SchedulerOptions& options);
   bool admit();
   void write(Entry& entry, int count, StepWriter& writer, std::vector<Probe>& probes);
+  void write_window(Entry& entry, int count, StepWriter& writer);
   void retire();
   [[nodiscard]] const TraceRequest& request_of(const Entry& entry) const;
   [[nodiscard]] int wanted_tokens(const Entry& entry) const;
@@ -82,6 +86,8 @@ class Scheduler {
   const Trace* trace_;
   StepLayout layout_;
   PagePool* pool_;
+  PagePool* window_pool_;
+  std::int64_t most_running_;
   int vocabulary_;
   std::vector<Entry> waiting_;  // The next to enter is last.
   std::vector<Entry> running_;

@@ -60,6 +60,10 @@ def test_layer_page():
     assert all(run_page("layer.md")["timer"].seconds().values())
 
 
+def test_deepseek_v4_page():
+    assert run_page("deepseek-v4.md")["out"].isfinite().all()
+
+
 def test_dispatch_page():
     names = run_page("dispatch.md")
     assert [kernel.operation for kernel in names["chosen"]] == ["decode", "prefill"]

@@ -91,7 +91,6 @@ def test_hybrid_draft_and_indexer_layers_are_counted_apart():
     ("changes", "message"),
     [
         ({"kv_lora_rank": None, "model_type": "llama"}, "no kv_lora_rank, so llama does not"),
-        ({"model_type": "deepseek_v4"}, "DeepSeek-V4 is not supported"),
         ({"v_head_dim": None}, "v_head_dim is missing"),
         ({"num_attention_heads": "4"}, 'num_attention_heads is "4"; it must be a whole number'),
         ({"num_hidden_layers": 10**30}, "num_hidden_layers is 1e"),

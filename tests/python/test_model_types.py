@@ -112,7 +112,7 @@ def test_the_list_of_types_lacks_none_of_transformers():
 
 
 def test_the_table_in_the_docs():
-    """test_layer_parts.py and test_transformers.py run every type in MODEL_TYPES."""
+    """test_layer_parts.py, test_transformers.py and test_v4_*.py run every type in MODEL_TYPES."""
     page = (Path(__file__).parents[2] / "docs" / "models.md").read_text()
     table = page[page.index("| `model_type` |") :].partition("\n\n")[0]
     rows = re.findall(r"^\| `(\w+)` \|[^|]*\| (Yes|No) \| (Yes|No) \| (Yes|No) \|", table, re.M)
@@ -123,7 +123,7 @@ def test_the_table_in_the_docs():
             assert layered == "No"
             with pytest.raises(lt.Error, match="not supported"):
                 lt.Model.from_config({"model_type": name})
-        elif name != "deepseek_v4":
+        else:
             model = lt.Model.from_config("kimi-k3" if name == "kimi_k3" else {"model_type": name})
             assert (model.layer_refusal is None) == (layered == "Yes")
 

@@ -87,6 +87,16 @@ class Layer(nn.Module):
             except RuntimeError as error:
                 raise Error(f"weights do not fit {model.name}: {error}") from None
 
+    def __new__(cls, model: Model | None = None, *args: Any, **kwargs: Any) -> "Layer":
+        """A model with a window gets a `WindowLayer`, which shares none of these projections."""
+        from latentia._layers.window_layer import WindowLayer
+
+        has_window = cls is Layer and isinstance(model, Model) and model.window > 0
+        return super().__new__(WindowLayer if has_window else cls)
+
+    # With this, `help` and `inspect` show the arguments of `__init__`.
+    __new__.__wrapped__ = __init__  # type: ignore[attr-defined]
+
     @property
     def has_indexer(self) -> bool:
         """Whether this layer picks keys itself, and so takes an `indexer_cache`."""

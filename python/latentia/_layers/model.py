@@ -98,6 +98,25 @@ class Model:
     indexer_rotates_last: bool = False
     """Its last ``rope_dim`` channels are rotated, and not its first."""
 
+    window: int = 0
+    """In DeepSeek-V4 a token attends to this many tokens, and to compressed rows. Else 0."""
+    compress_ratios: tuple[int, ...] = dataclasses.field(default=(), repr=False)
+    """For each layer and draft layer, the tokens that a compressed row stands for, or 0."""
+    window_inverse_frequencies: tuple[float, ...] = dataclasses.field(default=(), repr=False)
+    """For the layers without compressed rows."""
+    output_groups: int = 0
+    """Each group of adjacent heads is projected to ``output_rank`` values."""
+    output_rank: int = 0
+
+    @property
+    def window_reach(self) -> int:
+        """The tokens, itself included, whose window rows or compressor states a token may read."""
+        return _core.model_window_reach(self)
+
+    def window_pages(self, page_size: int, new_tokens: int = 1) -> int:
+        """The most window pages that a request needs for a step that brings it `new_tokens`."""
+        return _core.model_window_pages(self, page_size, new_tokens)
+
     @classmethod
     def from_config(cls, source: str | os.PathLike[str] | Mapping[str, Any] | _HasDict) -> "Model":
         """Reads a ``config.json``, its folder, a preset's name, a dict or a transformers config."""

@@ -5,7 +5,7 @@ import gc
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 
@@ -13,7 +13,8 @@ from latentia import _core
 from latentia._core import Error
 from latentia._layers.phase_timer import PhaseTimer
 from latentia._layers.step import Step
-from latentia._runtime.shapes import GraphShape, Request
+from latentia._layers.window_step import WindowStep
+from latentia._runtime.shapes import GraphShape, Request, WindowRequest
 
 # Enough to hide the planning of a prompt's step behind shorter steps.
 _STEPS_IN_FLIGHT = 4
@@ -39,13 +40,21 @@ class StepInputs:
     """[B]: each request's length, the new tokens included."""
     block_table: torch.Tensor
     """[B, W]: each request's pages. Entries past its length mean nothing."""
-    caches: tuple[torch.Tensor, ...]
-    """One for each MLA layer."""
+    caches: tuple[Any, ...]
+    """One for each MLA layer: a tensor, or a `LayerCache` in a model with a window."""
     indexer_caches: tuple[torch.Tensor, ...]
     """One for each layer with an indexer, as `Indexer.new_cache` makes them. If no `Layer` runs
     the indexer, they are uint8 [pages, page_size, row bytes]."""
     output_rows: torch.Tensor | None = None
     """The tokens for which `forward` must return a row. None stands for all of them."""
+    window_table: torch.Tensor | None = None
+    """[B, N], in a model with a window: each request's ring of window pages."""
+
+    def _places(self) -> dict[str, Any]:
+        """What a plan takes beside the lengths and the block table."""
+        if self.window_table is None:
+            return {"positions": self.positions, "slots": self.slots}
+        return {"window_table": self.window_table}
 
 
 Forward = Callable[[StepInputs], torch.Tensor]
@@ -73,14 +82,15 @@ class Executor:
         self,
         step: Step,
         forward: Forward,
-        caches: tuple[torch.Tensor, ...],
+        caches: tuple[Any, ...],
         indexer_caches: tuple[torch.Tensor, ...],
         timed: bool,
         max_output_rows: int | None,
     ) -> None:
         self.step = step
         self.caches, self.indexer_caches = caches, indexer_caches
-        self.layout = layout = _core.StepLayout(step.attention.config)
+        reach = step.model.window_reach if isinstance(step, WindowStep) else 0
+        self.layout = layout = _core.StepLayout(step.attention.config, reach)
         self.graph_steps = 0
         # Those of the latest step.
         self.decode_kernel, self.indexer_kernel = self._planned_kernels()
@@ -109,11 +119,15 @@ class Executor:
         return self._lanes[0].host
 
     def write(
-        self, requests: Iterable[Request], output_rows: Sequence[int] | None = None
+        self, requests: Iterable[Request | WindowRequest], output_rows: Sequence[int] | None = None
     ) -> _core.StepShape:
-        pages = min(map(len, self.caches[:1] + self.indexer_caches[:1]))
-        buffer = self.next_buffer()
-        return self.layout.write(pages, requests, buffer, output_rows, self._max_output_rows)
+        paged, window_pages = self.caches[:1] + self.indexer_caches[:1], None
+        if self.layout.window_width:
+            paged = tuple(cache.rows for cache in self.caches if cache.rows is not None)
+            window_pages = len(self.caches[0].window)
+        pages = min(map(len, paged), default=(2**31 - 1) // self.step.attention.config.page_size)
+        limits = self._max_output_rows, window_pages
+        return self.layout.write(pages, requests, self.next_buffer(), output_rows, *limits)
 
     @torch.no_grad()
     def launch(self, shape: _core.StepShape) -> torch.Tensor:
@@ -165,8 +179,7 @@ class Executor:
                 inputs.block_table,
                 tokens=shape.tokens,
                 max_q_len=shape.q_len,
-                positions=inputs.positions,
-                slots=inputs.slots,
+                **inputs._places(),
             )
 
         warm = self._plan_and_forward(plan, inputs, None)
@@ -219,8 +232,7 @@ class Executor:
                 shape.q_lens,
                 shape.kv_lens,
                 inputs.block_table,
-                positions=inputs.positions,
-                slots=inputs.slots,
+                **inputs._places(),
             )
 
         output = self._plan_and_forward(plan, inputs, lane.timer)
@@ -268,7 +280,10 @@ class Executor:
     def _inputs(self, batch: int, tokens: int, outputs: int) -> StepInputs:
         buffer, layout = self._buffer, self.layout
         chosen = buffer.narrow(0, layout.output_rows, outputs)
+        width = layout.window_width
+        rings = buffer.narrow(0, layout.window_table, batch * width).view(batch, width)
         return StepInputs(
+            window_table=rings if width else None,
             token_ids=buffer.narrow(0, layout.token_ids, tokens),
             positions=buffer.narrow(0, layout.positions, tokens),
             slots=buffer.narrow(0, layout.slots, tokens),

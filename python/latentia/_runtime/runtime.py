@@ -8,15 +8,16 @@ from typing import Any
 
 import torch
 
-from latentia._core import Error, PagePool
+from latentia._core import Error, PagePool, Window
 from latentia._layers.model import Model
 from latentia._layers.step import Step
+from latentia._layers.window_step import WindowStep
 from latentia._ops.attention import Attention
 from latentia._ops.config import Config
 from latentia._ops.device import DeviceLike
 from latentia._ops.indexer import Indexer
 from latentia._runtime.executor import Executor, Forward
-from latentia._runtime.shapes import GraphShape, Request, graph_shapes, largest_step
+from latentia._runtime.shapes import GraphShape, Request, WindowRequest, graph_shapes, largest_step
 from latentia._runtime.sizing import Budget, CacheSize, divide_budget, require_count
 
 # PyTorch serves tensors of up to 1 MiB from a pool of their own, which large steps hardly touch.
@@ -31,6 +32,7 @@ class _Started:
     executor: Executor
     size: CacheSize
     pool: PagePool
+    window_pool: PagePool
     allocations_at_lock: int
 
 
@@ -65,9 +67,15 @@ class Runtime:
         self._device = self.attention.device
         backend = options.get("backend", "auto")
         new_indexer = functools.partial(_new_indexer, model, config, self._device, backend)
-        indexer = new_indexer() if form == "sparse" else None
-        self.step = Step(self.attention, indexer=indexer, form=form, chunk_tokens=chunk_tokens)
-        self.step._offered_indexer = new_indexer
+        self.window = Window(model.window_reach, config.page_size)
+        if not model.window:
+            indexer = new_indexer() if form == "sparse" else None
+            self.step = Step(self.attention, indexer=indexer, form=form, chunk_tokens=chunk_tokens)
+            self.step._offered_indexer = new_indexer
+        elif form != "auto" or chunk_tokens is not None:
+            raise Error(f"form and chunk_tokens do not apply to {model.name}, which has one form")
+        else:
+            self.step = WindowStep(model, self.attention, indexer_backend=backend)
         self._on_gpu = self._device.type == "cuda"
         self._capture_stream = torch.cuda.Stream(self._device) if self._on_gpu else None
         self._started: _Started | None = None
@@ -102,6 +110,13 @@ class Runtime:
         pools = divide_budget(self.model, config, self._device, budget, workspace, 0, workspace)
         if budget.context_parallel != 1:
             raise Error("Runtime keeps all of a request on one rank; context_parallel must be 1")
+        if self.model.window and (
+            budget.pipeline_parallel != 1 or (budget.layers and budget.draft)
+        ):
+            raise Error(
+                f"{self.model.name}'s layers differ, so Runtime caches all of them or the first "
+                "`layers`; it takes no pipeline_parallel, and draft only without layers"
+            )
         shapes = graph_shapes(config, batch_buckets, draft_length)
 
         if self._on_gpu:
@@ -113,16 +128,20 @@ class Runtime:
             size = divide_budget(
                 self.model, config, self._device, budget, workspace, activations, taken
             )
-            caches = self._allocate(size, [pool.pages for pool in size.pools])
+            pages = [pool.pages for pool in size.pools]
+            if self.model.window:
+                pages = [size.pages, size.window_pages]
+            caches = self._allocate(size, pages)
             executor = Executor(self.step, forward, *caches, timed, max_output_rows)
             if self._capture_stream is not None:
                 executor.capture(shapes, self._capture_stream)
                 self._hold(before + activations + sum(pool.bytes for pool in size.pools))
-        self._started = _Started(executor, size, PagePool(size.pages), self._allocations())
+        page_pools = PagePool(size.pages), PagePool(size.window_pages)
+        self._started = _Started(executor, size, *page_pools, self._allocations())
         return size
 
     def run(
-        self, requests: Iterable[Request], output_rows: Sequence[int] | None = None
+        self, requests: Iterable[Request | WindowRequest], output_rows: Sequence[int] | None = None
     ) -> torch.Tensor:
         """Runs a step without waiting for it. The result is valid until the next step.
 
@@ -140,6 +159,9 @@ class Runtime:
 
     def check(self) -> None:
         """Waits, and raises if a kernel has met bad metadata since the last check."""
+        if isinstance(self.step, WindowStep):
+            self.step.check()
+            return
         self.attention.check()
         if self.step.indexer is not None:
             self.step.indexer.check()
@@ -163,7 +185,12 @@ class Runtime:
         return self._state.pool
 
     @property
-    def caches(self) -> tuple[torch.Tensor, ...]:
+    def window_pool(self) -> PagePool:
+        """The window's pages, for `window.slide`. A model without a window has none."""
+        return self._state.window_pool
+
+    @property
+    def caches(self) -> tuple[Any, ...]:
         return self._state.executor.caches
 
     @property
@@ -187,7 +214,8 @@ class Runtime:
         return self._started
 
     def _workspace_bytes(self) -> int:
-        owners = self.attention, self.step, self.step.indexer
+        # A WindowStep's workspace includes its indexer's.
+        owners = self.attention, self.step, None if self.model.window else self.step.indexer
         return sum(len(owner.workspace) for owner in owners if owner is not None)
 
     def _trial(
@@ -200,24 +228,29 @@ class Runtime:
     ) -> int:
         """What the largest graph and the largest step need, beside the workspace and the cache."""
         requests, pages = largest_step(self.attention.config, self.step.indexer is not None)
-        caches = self._allocate(size, [pages] * len(size.pools))
+        caches = self._allocate(size, [pages] * max(len(size.pools), 2))
         before = self._held_bytes()
         executor = Executor(self.step, forward, *caches, timed, max_output_rows)
         if self._capture_stream is not None:
             executor.capture(shapes, self._capture_stream)
         tokens = sum(len(request.token_ids) for request in requests)
         chosen = None if max_output_rows is None else range(min(tokens, max_output_rows))
-        executor.launch(executor.write(requests, chosen))
+        windowed = [WindowRequest(*request, request.pages) for request in requests]
+        executor.launch(executor.write(windowed if self.model.window else requests, chosen))
         self.check()
         if not self._on_gpu:
             return 0
         small_tensors = _SMALL_TENSORS * _SMALL_TENSOR_BYTES
-        cache_rounding = sum(map(len, caches)) * _SEGMENT_BYTES
+        cache_rounding = sum(pool.layers for pool in size.pools) * _SEGMENT_BYTES
         return torch.cuda.memory_reserved(self._device) - before + small_tensors + cache_rounding
 
     def _allocate(
         self, size: CacheSize, pages: Sequence[int]
-    ) -> tuple[tuple[torch.Tensor, ...], tuple[torch.Tensor, ...]]:
+    ) -> tuple[tuple[Any, ...], tuple[torch.Tensor, ...]]:
+        """`pages` are each pool's; with a window, the compressed pages and the window's."""
+        if isinstance(self.step, WindowStep):
+            layers = range(size.pools[0].layers)
+            return tuple(self.step.new_cache(index, pages[0], pages[1]) for index in layers), ()
         caches = tuple(self.attention.new_cache(pages[0]) for _ in range(size.pools[0].layers))
         page_size, indexer = self.attention.config.page_size, self.step.indexer
         indexer_caches = tuple(

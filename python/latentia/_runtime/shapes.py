@@ -19,6 +19,16 @@ class Request(NamedTuple):
     """The new tokens."""
 
 
+class WindowRequest(NamedTuple):
+    """A `Request` of a model with a window."""
+
+    pages: Sequence[int]
+    cached: int
+    token_ids: Sequence[int]
+    window_pages: Sequence[int]
+    """As `pages`, from the window's pool. Those that `Window.slide` has released may be -1."""
+
+
 class SkippedWarmUp(UserWarning):
     """A decode shape has no graph. Its steps take a larger one, or run without."""
 

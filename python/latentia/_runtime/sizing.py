@@ -8,6 +8,7 @@ from latentia import _core
 from latentia._core import Error
 from latentia._layers.model import Model
 from latentia._layers.step_buffers import step_workspace_bytes
+from latentia._layers.window_step import WindowStep
 from latentia._ops.attention import workspace_bytes
 from latentia._ops.config import Config
 from latentia._ops.device import DeviceLike, resolve_target
@@ -66,11 +67,13 @@ def require_count(name: str, value: object, least: int, most: int) -> None:
 @dataclasses.dataclass(frozen=True)
 class PoolSize:
     name: str
-    """Either "latent" or "indexer"."""
+    """Either "latent" or "indexer". A model with a window has others."""
     layers: int
     row_bytes: int
     pages: int
     bytes: int
+    page_rows: int = dataclasses.field(default=0, compare=False)
+    """The page size, or less if a row stands for several tokens."""
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -89,6 +92,8 @@ class CacheSize:
     request_length: int
     requests: int
     """Of `request_length` tokens at once, sharing nothing."""
+    window_pages: int = 0
+    """With a window, the pages of its rows and states. `pages` are then the compressed ones."""
 
 
 def free_memory(device: torch.device | str) -> int:
@@ -141,8 +146,11 @@ def size_cache(
     """
     device = resolve_target(device)
     require_count("activation_bytes", activation_bytes, 0, 2**49)
-    workspace = workspace_bytes(config, device) + step_workspace_bytes(config)
-    workspace += _indexer_workspace_bytes(model, config, device)
+    workspace = workspace_bytes(config, device)
+    if isinstance(model, Model) and model.window:
+        workspace += WindowStep.workspace_bytes(model, config, device)
+    else:
+        workspace += step_workspace_bytes(config) + _indexer_workspace_bytes(model, config, device)
     budget = budget or Budget()
     _check_weights(weight_bytes, device, budget)
     return divide_budget(

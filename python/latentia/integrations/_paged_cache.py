@@ -110,7 +110,7 @@ class PagedLayer(CacheLayerMixin):
 
 
 def paged_layers(
-    cache: Cache, config: PreTrainedConfig, indices: Sequence[int]
+    cache: Cache, config: PreTrainedConfig, indices: Sequence[int], kind: type[PagedLayer]
 ) -> dict[int, PagedLayer]:
     """The cache's MLA layers. An empty `DynamicCache` is converted in place, for its owner to keep.
 
@@ -123,10 +123,10 @@ def paged_layers(
         cache.layers = DynamicCache(config=config).layers
     own = [cache.layers[index] for index in indices if index < len(cache.layers)]
     if len(own) == len(indices) and all(_is_unused(layer) for layer in own):
-        own = [PagedLayer() for _ in indices]
+        own = [kind() for _ in indices]
         for index, layer in zip(indices, own, strict=True):
             cache.layers[index] = layer
-    paged = [layer for layer in own if isinstance(layer, PagedLayer)]
+    paged = [layer for layer in own if isinstance(layer, PagedLayer) and type(layer) is kind]
     if len(paged) != len(indices):
         raise Error("the cache was filled by another model, or before this one was patched")
     return dict(zip(indices, paged, strict=True))

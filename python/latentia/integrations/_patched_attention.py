@@ -18,6 +18,7 @@ from latentia._layers.rotary import Frequencies, Rotation
 from latentia._layers.step import Step
 from latentia._layers.weights import dequantise, is_unaltered
 from latentia._ops.attention import Attention
+from latentia._ops.config import Config
 from latentia._ops.indexer import Indexer
 from latentia.integrations._paged_cache import PagedLayer
 from latentia.integrations._patched_call import Call, Part, Placed
@@ -58,7 +59,7 @@ class Steps:
         self._steps: dict[tuple[Any, ...], _SharedStep] = {}
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return Steps, (self.model, self.backend, self.limits)
+        return type(self), (self.model, self.backend, self.limits)
 
     def check(self, batch: int, longest: int) -> None:
         """The limits that the caller set hold. The others grow with need."""
@@ -86,13 +87,15 @@ class Steps:
             max_batch=old.max_batch if batch <= old.max_batch else 2 * batch,
             max_context=old.max_context if longest <= old.max_context else 2 * longest,
         )
+        shared = self._steps[key] = _SharedStep(self._new_step(config, device))
+        shared.follow_other_streams()
+        return shared
+
+    def _new_step(self, config: Config, device: torch.device) -> Step:
         indexer = None
         if self.model.indexer_layers:
             indexer = Indexer(self.model.indexer_config(config), device)
-        step = Step(Attention(config, device, backend=self.backend), indexer=indexer)
-        shared = self._steps[key] = _SharedStep(step)
-        shared.follow_other_streams()
-        return shared
+        return Step(Attention(config, device, backend=self.backend), indexer=indexer)
 
 
 class _NoGradient(torch.autograd.Function):
@@ -180,10 +183,7 @@ class PatchedAttention(Layer):
             outs.append(self._run(hidden[part.tokens], cache, None, own, indexer_cache, state))
             if self._model.indexer_layers < self._model.layers:
                 part.picks = step.picks
-        out = outs[0] if len(outs) == 1 else torch.cat(outs)
-        if placed.rows is not None:
-            out = out.new_zeros(padded.flatten(0, 1).shape).index_copy_(0, placed.rows, out)
-        return out.view_as(padded)
+        return placed.padded(outs, padded)
 
     def _extend_caches(self, call: Call) -> tuple[PagedLayer, Tensor]:
         """This layer's own entry, and the latent cache that it attends to."""

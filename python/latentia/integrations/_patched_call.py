@@ -34,6 +34,13 @@ class Placed:
     def select(self, padded: Tensor) -> Tensor:
         return padded if self.rows is None else padded[self.rows]
 
+    def padded(self, outs: list[Tensor], like: Tensor) -> Tensor:
+        """The parts' outputs in their places of the padded batch."""
+        out = outs[0] if len(outs) == 1 else torch.cat(outs)
+        if self.rows is not None:
+            out = out.new_zeros(like.flatten(0, 1).shape).index_copy_(0, self.rows, out)
+        return out.view_as(like)
+
 
 class Call:
     """`frequencies` are the rotary module's, or None where only its output describes it."""

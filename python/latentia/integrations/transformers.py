@@ -14,9 +14,16 @@ from latentia._layers.model import Model
 from latentia._layers.parts import make_parts
 from latentia._layers.rotary import Frequencies, frequencies_vary
 from latentia._layers.weights import is_unaltered
-from latentia.integrations._paged_cache import paged_layers
+from latentia.integrations._paged_cache import PagedLayer, paged_layers
 from latentia.integrations._patched_attention import PatchedAttention, Steps, check_containers
 from latentia.integrations._patched_call import Call
+from latentia.integrations._patched_window import (
+    PatchedWindowAttention,
+    WindowCall,
+    WindowedLayer,
+    WindowSteps,
+    check_window_attention,
+)
 
 __all__ = ["MODEL_TYPES", "patch"]
 
@@ -27,6 +34,7 @@ MODEL_TYPES = (
     "deepseek_v2",
     "deepseek_v3",
     "deepseek_v32",
+    "deepseek_v4",
     "glm4_moe_lite",
     "glm5_next",
     "glm_moe_dsa",
@@ -52,7 +60,7 @@ def patch(model: _Model, *, backend: str = "auto", **limits: Any) -> _Model:
     steps) and `cache_format`. `max_batch` and `max_context` grow with need unless they are given.
     """
     decoder = _find_decoder(model)
-    modules: list[Any] = [each for each in decoder.modules() if hasattr(each, "kv_b_proj")]
+    modules: list[Any] = [each for each in decoder.modules() if _is_attention(each)]
     if any(isinstance(module, Layer) for module in modules):
         raise Error("the model is already patched")
     if not all(type(module).__module__.startswith("transformers.models.") for module in modules):
@@ -65,7 +73,7 @@ def patch(model: _Model, *, backend: str = "auto", **limits: Any) -> _Model:
         raise Error("softmax_scale comes from the model; set its attention modules' scaling")
     if limits.get("cache_format") == "fp8":
         raise Error("cache_format is 'fp8', which needs a scale for each layer; use 'fp8_block'")
-    steps = Steps(sizes, backend, {"max_tokens": 2048} | limits)
+    steps = (WindowSteps if sizes.window else Steps)(sizes, backend, {"max_tokens": 2048} | limits)
 
     # All are checked before any is changed, so that a refusal leaves the model as it was.
     for module in modules:
@@ -73,16 +81,21 @@ def patch(model: _Model, *, backend: str = "auto", **limits: Any) -> _Model:
     if (kind := decoder.config.model_type).removesuffix("_text") not in MODEL_TYPES:
         raise Error(f"{kind}'s attention code may do more than its config and weights show")
     for module in modules:
-        device = next(module.o_proj.parameters(), torch.empty(0, device="meta")).device
+        output = module.o_b_proj if sizes.window else module.o_proj
+        device = next(output.parameters(), torch.empty(0, device="meta")).device
         # Weights that are offloaded, or wait for autocast, do not tell where and how they will run.
         if device.type == "cpu" or (device.type == "cuda" and dtype != torch.float32):
             module.step = steps.find(module, device, dtype, 1, 1).step
     for module in modules:
-        PatchedAttention.adopt(module, steps)
+        (PatchedWindowAttention if sizes.window else PatchedAttention).adopt(module, steps)
     names = list(inspect.signature(decoder.forward).parameters)
     prepare = functools.partial(_prepare, steps, [module.layer_idx for module in modules], names)
     decoder.register_forward_pre_hook(prepare, with_kwargs=True)
     return model
+
+
+def _is_attention(module: nn.Module) -> bool:
+    return hasattr(module, "kv_b_proj") or hasattr(module, "o_b_proj")
 
 
 def _find_decoder(model: nn.Module) -> Any:
@@ -92,7 +105,7 @@ def _find_decoder(model: nn.Module) -> Any:
         for module in model.modules()
         if isinstance(module, PreTrainedModel)
         and isinstance(layers := getattr(module, "layers", None), nn.ModuleList)
-        and any(hasattr(each, "kv_b_proj") for each in layers.modules())
+        and any(map(_is_attention, layers.modules()))
     ]
     if len(decoders) == 1:
         return decoders[0]
@@ -119,6 +132,9 @@ def _read_config(config: PreTrainedConfig) -> Model:
 def _check_attention(module: Any, model: Model) -> None:
     if "forward" in vars(module) and "_old_forward" not in vars(module):
         raise Error(f"layer {module.layer_idx}'s attention has had its forward replaced")
+    if model.window:
+        check_window_attention(module, model)
+        return
     check_containers(module, type(module))
     config = model.config(layer=module.layer_idx)
     expected = nn.Module()
@@ -166,7 +182,8 @@ def _prepare(
     use_cache = kwargs.get("use_cache")
     if cache is None and (decoder.config.use_cache if use_cache is None else use_cache):
         cache = kwargs[cache_name] = DynamicCache(config=decoder.config)
-    caches = {} if cache is None else paged_layers(cache, decoder.config, indices)
+    kind = WindowedLayer if steps.model.window else PagedLayer
+    caches = {} if cache is None else paged_layers(cache, decoder.config, indices, kind)
     cached_mask = caches[indices[0]].mask if caches else torch.empty(0, 0)
     past, (batch, new) = cached_mask.shape[1], inputs.shape[:2]
 
@@ -185,8 +202,12 @@ def _prepare(
     if past and not torch.equal(mask[:, :past], cached_mask.to(mask.device)):
         raise Error("attention_mask must start with the mask that the cache was filled under")
 
-    config, frequencies = steps.config, _fixed_frequencies(decoder, steps.model)
-    call = Call(caches, mask, positions, frequencies, config.max_tokens, config.page_size)
+    if steps.model.window:
+        given = kwargs.get("position_ids")
+        call: Call = WindowCall(caches, mask, new, given, decoder.rotary_emb, steps)
+    else:
+        config, frequencies = steps.config, _fixed_frequencies(decoder, steps.model)
+        call = Call(caches, mask, positions, frequencies, config.max_tokens, config.page_size)
     steps.check(batch, call.longest)
     kwargs["latentia_call"] = call
     _skip_square_mask(steps.model, decoder.config, kwargs, inputs)
@@ -221,6 +242,9 @@ def _fixed_frequencies(decoder: Any, model: Model) -> Frequencies | None:
 
 def _skip_square_mask(model: Model, config: Any, kwargs: dict[str, Any], inputs: Tensor) -> None:
     """transformers passes on a mask that is 4-D or is one for each type of layer, as it is."""
+    if model.window:
+        kwargs["attention_mask"] = {}
+        return
     if model.indexer_layers:
         return  # A sparse model's mask is a row of counts.
     if model.layers == model.total_layers:

@@ -44,7 +44,7 @@ def budget_fields(arguments: argparse.Namespace) -> dict[str, Any]:
 def add_limit_arguments(parser: argparse.ArgumentParser, max_tokens: str, max_batch: str) -> None:
     group = parser.add_argument_group("limits")
     for option, meaning in (
-        ("--page-size", "tokens in a page (default: 64)"),
+        ("--page-size", "tokens in a page (default: 64, or 128 for DeepSeek-V4)"),
         ("--max-tokens", f"query tokens in a step (default: {max_tokens})"),
         ("--max-batch", f"requests in a step (default: {max_batch})"),
         ("--max-context", "tokens in a request (default: the model's)"),

@@ -88,7 +88,7 @@ def add_dtype_argument(parser: argparse.ArgumentParser, default: str = "the mode
 def add_cache_format_argument(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--cache-format",
-        choices=("native", "fp8", "fp8_block"),
+        choices=("native", "fp8", "fp8_block", "fp8_v4"),
         default="native",
         help="(default: %(default)s)",
     )

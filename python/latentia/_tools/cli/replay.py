@@ -18,6 +18,7 @@ from latentia._runtime.sizing import Budget, free_memory
 from latentia._tools import traces
 from latentia._tools.cli import CHECK_FAILED, _budget, _common
 from latentia._tools.cli._common import format_bytes, positive_int
+from latentia._tools.replay import windowed
 from latentia._tools.replay.engine import Replay, default_budget
 
 _BUILT_IN_REQUESTS = 32
@@ -86,13 +87,14 @@ def run(arguments: argparse.Namespace) -> int:
     device = _common.pick_device(arguments.device)
     config = _config(arguments, model, trace, device)
     given = _budget.budget_fields(arguments)
-    budget = Budget(**given) if given else default_budget(trace, model, config, device)
+    usual = windowed.default_budget if model.window else default_budget
+    budget = Budget(**given) if given else usual(trace, model, config, device)
     _require_room(budget, device)
 
     columns = "{task.description}", BarColumn(), MofNCompleteColumn(), TimeElapsedColumn()
     with Progress(*columns, console=_common.stderr(), refresh_per_second=4) as progress:
         task = progress.add_task("Starting", total=None)
-        replay = Replay(
+        replay = (windowed.WindowReplay if model.window else Replay)(
             trace,
             model,
             config,
@@ -210,6 +212,10 @@ def _facts(report: dict[str, Any]) -> list[tuple[str, str]]:
         ("Pages", f"peak {pages['peak']:,} of {pages['total']:,}; {pages['leaked']:,} leaked"),
         ("Kernels", ", ".join(setup["kernels"]) + f"; form {setup['form']}"),
     ]
+    if "window_total" in pages:
+        facts.insert(
+            3, ("Window", f"peak {pages['window_peak']:,} of {pages['window_total']:,} pages")
+        )
     if memory:
         facts += [
             ("Graphs", f"{report['steps']['from_graphs']:,} steps"),

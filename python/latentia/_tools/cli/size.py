@@ -115,7 +115,7 @@ def _print(model: Model, config: Config, device: str, size: CacheSize, weights: 
     add("workspace", size.workspace_bytes, f"{config.max_tokens:,} tokens a step on {device}")
     add("activations", size.activation_bytes, "--activations")
     for pool in size.pools:
-        parts = f"{pool.pages:,} x {config.page_size} x {pool.layers} x {pool.row_bytes:,}"
+        parts = f"{pool.pages:,} x {pool.page_rows} x {pool.layers} x {pool.row_bytes:,}"
         add(f"{pool.name} pool", pool.bytes, parts)
     add("unused", size.unused_bytes)
     table.add_section()
@@ -129,7 +129,7 @@ def _print(model: Model, config: Config, device: str, size: CacheSize, weights: 
         f"on this rank, {config.cache_format} cache"
     )
     console.print(table)
-    console.print("A pool is pages x page size x layers x row bytes.")
+    console.print("A pool is pages x rows in a page x layers x row bytes.")
     console.print(
         f"{size.bytes_per_token:,} bytes a token: {size.pages:,} pages, {size.tokens:,} tokens, "
         f"{size.requests:,} concurrent requests of {size.request_length:,} tokens"

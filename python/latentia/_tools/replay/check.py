@@ -7,7 +7,7 @@ import torch
 
 from latentia import _core
 from latentia._ops.config import Config
-from latentia._tools.cache_values import cache_values
+from latentia._tools.cache_values import cache_values, whole_rows
 from latentia._tools.replay.reference import ReferenceLayer
 
 # Relative error, by the layer's dtype. An output has been rounded to it about ten times, and
@@ -61,6 +61,7 @@ def take_sample(
     cache: torch.Tensor,
     block_table: torch.Tensor,
     picks: torch.Tensor | None,
+    config: Config,
 ) -> Sample:
     """Copies to the host without waiting.
 
@@ -70,7 +71,8 @@ def take_sample(
     pages = block_table[probe.batch_row, : probe.position // page_size + 1]
     index = torch.arange(len(pages), device=cache.device)
     positions = (index * page_size + (index + probe.request) % page_size).clamp(max=probe.position)
-    kept = [output[probe.token_row], positions, cache[pages, positions % page_size], pages]
+    rows = whole_rows(cache, config, pages, positions % page_size)
+    kept = [output[probe.token_row], positions, rows, pages]
     kept += [] if picks is None else [picks]
     copies = (tensor.to("cpu", non_blocking=True, copy=True) for tensor in kept)
     return Sample(probe.request, probe.position, *copies)
@@ -89,7 +91,8 @@ def judge(
     token_ids, positions = token_ids.to(device).long(), sample.row_positions.to(device)
     picked, pick_error = None, None
     if sample.picks is not None:
-        picked, pick_error = _judge_picks(sample, config, reference.index_scores(token_ids))
+        scores = reference.index_scores(token_ids)
+        picked, pick_error = judge_picks(sample.picks, sample.pages, config.page_size, scores)
     return Verdict(
         line=trace.line(sample.request),
         position=sample.position,
@@ -103,16 +106,15 @@ def judge(
     )
 
 
-def _judge_picks(
-    sample: Sample, config: Config, scores: torch.Tensor
+def judge_picks(
+    listed: torch.Tensor, pages: torch.Tensor, page_size: int, scores: torch.Tensor
 ) -> tuple[torch.Tensor, float]:
     """Marks the picked keys. Rounding may swap keys of nearly equal score, and no others."""
-    assert sample.picks is not None
-    slots = sample.pages.long()[:, None] * config.page_size + torch.arange(config.page_size)
-    picks = sample.picks[sample.picks >= 0].long()
+    slots = pages.long()[:, None] * page_size + torch.arange(page_size)
+    picks = listed[listed >= 0].long()
     picked = torch.isin(slots.flatten()[: len(scores)], picks).to(scores.device)
     # Too few picks, one that is repeated, or one that the token may not see.
-    if not len(picks) == picked.sum().item() == min(len(sample.picks), len(scores)):
+    if not len(picks) == picked.sum().item() == min(len(listed), len(scores)):
         return picked, math.inf
     if picked.all():
         return picked, 0.0

@@ -13,12 +13,13 @@ from latentia._layers.layer import Layer
 from latentia._layers.model import Model
 from latentia._layers.parts import without_extras
 from latentia._ops.config import Config
-from latentia._runtime.executor import StepInputs
+from latentia._runtime.executor import Forward, StepInputs
 from latentia._runtime.runtime import Runtime
 from latentia._runtime.sizing import Budget, divide_budget, free_memory
 from latentia._tools.replay.check import (
     FP8_SCALE,
     Sample,
+    Verdict,
     judge,
     pick_tolerance_for,
     take_sample,
@@ -99,8 +100,8 @@ class Replay:
         started = time.perf_counter()
         if model.hidden_size == 0:
             raise Error(f"{model.name}'s config has no hidden_size, which a layer needs")
-        model, self._left_out = _replayed(model)
-        budget, context_limit = dataclasses.replace(budget, layers=1), config.max_context
+        model, self._left_out, layers = self._cut_down(model)
+        budget, context_limit = dataclasses.replace(budget, layers=layers), config.max_context
         needed = _needed_context(trace, model, config, device, budget)
         config = dataclasses.replace(config, max_context=needed)
         self._trace, self._model, self._config, self._device = trace, model, config, device
@@ -108,14 +109,40 @@ class Replay:
         self._kernels: set[str | None] = set()
         self.runtime = Runtime(model, config, device, form=form, backend=backend)
         generator = torch.Generator(device).manual_seed(seed)
+        scale = torch.full((1,), FP8_SCALE, device=device) if config.cache_format == "fp8" else None
+        forward = self._build_layers(generator, scale)
+
+        workspace = self.runtime._workspace_bytes()
+        if device.type == "cuda":
+            gc.collect()
+            self._outside_bytes = self.runtime._held_bytes() - workspace
+            self._outside_tensors = torch.cuda.memory_allocated(device) - workspace
+        self.runtime.start(forward, budget, timed=True)
+        self._executor = self.runtime._state.executor
+        self._scheduler = _core.Scheduler(
+            trace,
+            self._executor.layout,
+            self.runtime.pool,
+            _VOCABULARY,
+            samples,
+            seed,
+            context_limit,
+            self.runtime.window_pool if model.window else None,
+        )
+        self.skipped = self._scheduler.skipped
+        self._start_up_seconds = time.perf_counter() - started
+
+    def _cut_down(self, model: Model) -> tuple[Model, list[str], int]:
+        """The model to serve, what that leaves out, and how many of its layers are cached."""
+        return *_replayed(model), 1
+
+    def _build_layers(self, generator: torch.Generator, scale: torch.Tensor | None) -> Forward:
+        model, config, device = self._model, self._config, self._device
         kind = "mla_with_indexer" if model.indexer_layers else None
         index = model.layer_kinds.index(kind) if kind in model.layer_kinds else None
         self.layer = layer = Layer(model, self.runtime.step, index=index)
         _randomise(layer, generator)
-        self._embedding = embedding = torch.randn(
-            _VOCABULARY, model.hidden_size, generator=generator, device=device, dtype=config.dtype
-        )
-        scale = torch.full((1,), FP8_SCALE, device=device) if config.cache_format == "fp8" else None
+        self._embedding = embedding = self._new_embedding(generator)
 
         step, top_k = self.runtime.step, model.indexer_top_k if layer.has_indexer else 0
         # A graph's picks lie in memory that the next graph reuses, so the check gets a copy.
@@ -134,24 +161,11 @@ class Replay:
                 picks[: len(step.picks)] = step.picks
             return out
 
-        workspace = self.runtime._workspace_bytes()
-        if device.type == "cuda":
-            gc.collect()
-            self._outside_bytes = self.runtime._held_bytes() - workspace
-            self._outside_tensors = torch.cuda.memory_allocated(device) - workspace
-        self.runtime.start(forward, budget, timed=True)
-        self._executor = self.runtime._state.executor
-        self._scheduler = _core.Scheduler(
-            trace,
-            self._executor.layout,
-            self.runtime.pool,
-            _VOCABULARY,
-            samples,
-            seed,
-            context_limit,
-        )
-        self.skipped = self._scheduler.skipped
-        self._start_up_seconds = time.perf_counter() - started
+        return forward
+
+    def _new_embedding(self, generator: torch.Generator) -> torch.Tensor:
+        shape, dtype = (_VOCABULARY, self._model.hidden_size), self._config.dtype
+        return torch.randn(shape, generator=generator, device=self._device, dtype=dtype)
 
     def run(self, on_progress: Callable[[int], None] = lambda _finished: None) -> dict[str, Any]:
         """Returns the report. `on_progress` gets the number of finished requests."""
@@ -191,30 +205,50 @@ class Replay:
 
     def _serve(self, on_progress: Callable[[int], None]) -> tuple[list[StepWork], list[Sample]]:
         executor, scheduler = self._executor, self._scheduler
-        attention, indexer = self.runtime.attention, self.runtime.step.indexer
-        top_k = self._config.max_context if indexer is None else indexer.config.top_k
         work, samples = [], []
         while step := scheduler.next(executor.next_buffer()):
             shape, graph_steps = step.shape, executor.graph_steps
             output = executor.launch(shape)
             forms = executor.step.forms if executor.graph_steps == graph_steps else []
-            for probe in step.probes:
-                picks = None if indexer is None else self._picks_of(probe, shape, forms)
-                cache, table = executor.caches[0], executor.block_table
-                samples.append(take_sample(probe, output, cache, table, picks))
+            samples += [self._sample(probe, output, shape, forms) for probe in step.probes]
             del output  # Or two steps' outputs would be alive at once.
-            work.append(step_work(self._config, shape, forms, top_k))
-            used = set(forms) or {"absorbed" if indexer is None else "sparse"}
-            if "expanded" in used:
-                self._kernels.add(attention.prefill_kernel)
-            if "absorbed" in used:
-                self._kernels.add(executor.decode_kernel)
-            if "sparse" in used:
-                self._kernels |= {attention.sparse_kernel, executor.indexer_kernel}
+            work.append(self._measure(shape, forms))
             if shape.new_table:
                 on_progress(scheduler.totals.requests)
         on_progress(scheduler.totals.requests)
         return work, samples
+
+    def _sample(
+        self, probe: _core.Probe, output: torch.Tensor, shape: _core.StepShape, forms: list[str]
+    ) -> Any:
+        executor = self._executor
+        picks = None if executor.step.indexer is None else self._picks_of(probe, shape, forms)
+        cache, table = executor.caches[0], executor.block_table
+        return take_sample(probe, output, cache, table, picks, self._config)
+
+    def _measure(self, shape: _core.StepShape, forms: list[str]) -> StepWork:
+        """It also notes the kernels that the step used."""
+        executor, attention, indexer = (
+            self._executor,
+            self.runtime.attention,
+            self.runtime.step.indexer,
+        )
+        used = set(forms) or {"absorbed" if indexer is None else "sparse"}
+        if "expanded" in used:
+            self._kernels.add(attention.prefill_kernel)
+        if "absorbed" in used:
+            self._kernels.add(executor.decode_kernel)
+        if "sparse" in used:
+            self._kernels |= {attention.sparse_kernel, executor.indexer_kernel}
+        top_k = self._config.max_context if indexer is None else indexer.config.top_k
+        return step_work(self._config, shape, forms, top_k)
+
+    def _judge(self, samples: list[Any]) -> list[Verdict]:
+        reference = ReferenceLayer(self._model, self.layer.state_dict(), self._embedding)
+        return [
+            judge(sample, self._config, self._trace, reference, self._embedding)
+            for sample in samples
+        ]
 
     def _picks_of(
         self, probe: _core.Probe, shape: _core.StepShape, forms: list[str]
@@ -227,10 +261,11 @@ class Replay:
 
     def _setup(self) -> dict[str, Any]:
         model, config, device = self._model, self._config, self._device
+        indexer = self.runtime.step.indexer
         return {
             "model": model.name,
             "left_out": self._left_out,
-            "top_k": model.indexer_top_k if self.layer.has_indexer else None,
+            "top_k": None if indexer is None else indexer.config.top_k,
             "tensor_parallel": model.heads // config.heads,
             "heads": config.heads,
             "dtype": str(config.dtype).removeprefix("torch."),
@@ -271,11 +306,7 @@ class Replay:
         }
 
     def _check(self, samples: list[Sample]) -> dict[str, Any]:
-        reference = ReferenceLayer(self._model, self.layer.state_dict(), self._embedding)
-        verdicts = [
-            judge(sample, self._config, self._trace, reference, self._embedding)
-            for sample in samples
-        ]
+        verdicts = self._judge(samples)
         tolerance, pick_tolerance = tolerance_for(self._config), pick_tolerance_for(self._config)
         pick_errors = [one.pick_error for one in verdicts if one.pick_error is not None]
 
