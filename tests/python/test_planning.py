@@ -37,6 +37,14 @@ def test_each_chip_gets_its_own_back_end(command, chip):
     assert chip.upper() in report["chip"]
 
 
+@pytest.mark.parametrize("model", lt.Model.presets())
+def test_explain_chooses_what_each_model_needs(command, model):
+    status, report = command(f"explain --model {model} --device cpu")
+    chosen = {one["operation"] for one in report["kernels"] if one["verdict"] == "chosen"}
+    assert status == 0
+    assert ("indexer" in chosen) == (lt.Model.from_config(model).indexer_layers > 0)
+
+
 def test_a_build_counts_the_gpu_kernels_or_says_that_it_cannot():
     if "portable" in BACKENDS:
         assert lt.workspace_bytes(CONFIG, "h20") < lt.workspace_bytes(CONFIG, "h100")

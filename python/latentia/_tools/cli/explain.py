@@ -2,6 +2,7 @@
 
 import argparse
 import dataclasses
+import warnings
 
 from rich import box
 from rich.table import Table
@@ -40,6 +41,13 @@ def run(arguments: argparse.Namespace) -> int:
     kernels = explain(
         config, device, **shape, operations=OPERATIONS, **_kernels.dispatch_options(arguments)
     )
+    if model.indexer_layers:
+        try:
+            kernels += explain(
+                model.indexer_config(config), device, **shape, backend=arguments.backend
+            )
+        except _core.Error as cause:
+            warnings.warn(f"the indexer's kernels are not listed: {cause}", stacklevel=1)
     kernels.sort(key=lambda k: (k.operation, _VERDICTS.index(k.verdict), k.slowdown or 0))
     chip = _core.chip_name(device)
     if arguments.json:
@@ -59,4 +67,5 @@ def run(arguments: argparse.Namespace) -> int:
         console.print(f"Requests: {arguments.requests}; max_q_len: {arguments.max_q_len}")
         console.print(table)
     served = {kernel.operation for kernel in kernels if kernel.verdict == "chosen"}
-    return 0 if served >= {"decode", "prefill"} else CHECK_FAILED
+    needed = {"sparse"} if config.rope_in_value else {"decode", "prefill"}
+    return 0 if served >= needed else CHECK_FAILED

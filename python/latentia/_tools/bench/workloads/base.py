@@ -56,9 +56,13 @@ class Workload(ABC):
         self.q_indptr = self._indptr(self.query_lengths)
         self.kv_lens = torch.tensor(self.key_lengths, dtype=torch.int32, device=device)
 
-    @abstractmethod
     def eligible_kernels(self) -> list[str]:
         """All that can run the case, but for the reference, which is far too slow to time."""
+        runnable = (one for one in self._kernel_reports() if one.verdict != "unsupported")
+        return [one.name for one in runnable if one.backend != "reference"]
+
+    @abstractmethod
+    def _kernel_reports(self) -> list[lt.KernelReport]: ...
 
     @abstractmethod
     def measure(
@@ -145,15 +149,9 @@ class AttentionWorkload(Workload):
             return lt.Attention(self.config, self.device, prefill_backend=backend)
         return lt.Attention(self.config, self.device, decode_backend=backend)
 
-    def eligible_kernels(self) -> list[str]:
-        reports = lt.explain(
-            self.config, self.device, self.case.batch, self.case.q_len, operations=[self._call]
-        )
-        return [
-            report.name
-            for report in reports
-            if report.verdict != "unsupported" and report.backend != "reference"
-        ]
+    def _kernel_reports(self) -> list[lt.KernelReport]:
+        case = self.case
+        return lt.explain(self.config, self.device, case.batch, case.q_len, operations=[self._call])
 
     def measure(
         self, backend: str = "auto", repeats: int = DEFAULT_REPEATS, rest: bool = True

@@ -84,13 +84,8 @@ class IndexerWorkload(Workload):
         keys = self.as_values(self.key_values[pages].flatten(0, 1)[:length])
         return keys, self.key_scales[pages].flatten()[:length]
 
-    def eligible_kernels(self) -> list[str]:
-        reports = lt.explain(self.config, self.device, self.case.batch, self.case.q_len)
-        return [
-            one.name
-            for one in reports
-            if one.verdict != "unsupported" and one.backend != "reference"
-        ]
+    def _kernel_reports(self) -> list[lt.KernelReport]:
+        return lt.explain(self.config, self.device, self.case.batch, self.case.q_len)
 
     def measure(
         self, backend: str = "auto", repeats: int = DEFAULT_REPEATS, rest: bool = True
