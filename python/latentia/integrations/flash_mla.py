@@ -231,6 +231,11 @@ def _dense(
 
     width, group = fields["latent_dim"], fields["heads"]
     tokens, rows = q.flatten(0, 1), _rows_of(out, q)
+    if group == heads:
+        cache = _as_bytes(k_cache.squeeze(2))
+        results = shared.attention.decode(*tokens.tensor_split((width,), 2), cache, scale, rows)
+        return _results(q, out, *results)
+
     rows = tokens.new_empty(len(tokens), heads, width) if rows is None else rows
     lse = tokens.new_empty(len(tokens), heads, dtype=torch.float32)
     # Each KV head serves a group of neighbouring query heads.
