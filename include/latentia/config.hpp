@@ -1,5 +1,6 @@
 #pragma once
 
+#include <concepts>
 #include <cstdint>
 #include <string_view>
 
@@ -53,13 +54,19 @@ struct IndexerConfig {
   friend bool operator==(const IndexerConfig&, const IndexerConfig&) = default;
 };
 
+/// The overloads for an IndexerConfig are templates, so that a braced list still means a Config.
+template <class Settings>
+concept IsIndexerConfig = std::same_as<Settings, IndexerConfig>;
+
 /// Throws Error for a field that no device could accept.
 void validate(const Config& config);
-void validate(const IndexerConfig& config);
+template <IsIndexerConfig Settings>
+void validate(const Settings& config);
 
 /// The bytes that one token takes in one layer's cache.
 std::int64_t cache_row_bytes(const Config& config);
-std::int64_t cache_row_bytes(const IndexerConfig& config);
+template <IsIndexerConfig Settings>
+std::int64_t cache_row_bytes(const Settings& config);
 
 std::string_view name_of(CacheFormat format);
 std::string_view name_of(RotaryStyle style);

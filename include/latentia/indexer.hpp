@@ -26,10 +26,12 @@ enum class Picks : std::uint8_t {
 };
 
 /// Enough for every step within the limits of `config`, whichever kernel is chosen.
-std::size_t workspace_bytes(const IndexerConfig& config, Device device);
+template <IsIndexerConfig Settings>
+std::size_t workspace_bytes(const Settings& config, Device device);
 
 /// This build's indexer kernels, and what dispatch makes of them. Nothing is built or run.
-std::vector<KernelReport> explain(const IndexerConfig& config, Device device,
+template <IsIndexerConfig Settings>
+std::vector<KernelReport> explain(const Settings& config, Device device,
                                   const BatchShape& shape = {}, std::string_view backend = "auto");
 
 /// Serves one stream at a time. Once built, only `new_cache`, `check` and `self_check` allocate or

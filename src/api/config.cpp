@@ -55,7 +55,8 @@ void validate(const Config& config) {
   }
 }
 
-void validate(const IndexerConfig& config) {
+template <IsIndexerConfig Settings>
+void validate(const Settings& config) {
   validate_shared_fields(config);
   require_range("top_k", config.top_k, 1, kMaxIndexerTopK);
   require_range("dim", config.dim, 1, kMaxWidth);
@@ -64,6 +65,7 @@ void validate(const IndexerConfig& config) {
                  "'; an indexer's must be 'fp8' or 'native'");
   }
 }
+template void validate(const IndexerConfig&);
 
 std::string_view name_of(RotaryStyle style) {
   constexpr std::array kNames{"none", "interleaved", "half_split"};

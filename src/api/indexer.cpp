@@ -131,18 +131,23 @@ class Indexer::State {
   mutable std::mutex turn;  // Held by each call that touches the workspace or the plan.
 };
 
-std::size_t workspace_bytes(const IndexerConfig& config, Device device) {
+template <IsIndexerConfig Settings>
+std::size_t workspace_bytes(const Settings& config, Device device) {
   return workspace_bytes(config, builtin_registry().info(device));
 }
+template std::size_t workspace_bytes(const IndexerConfig&, Device);
 
 std::size_t detail::workspace_bytes(const IndexerConfig& config, const DeviceInfo& device) {
   return WorkspaceLayout(builtin_registry().indexers, validated(config), device).bytes();
 }
 
-std::vector<KernelReport> explain(const IndexerConfig& config, Device device,
-                                  const BatchShape& shape, std::string_view backend) {
+template <IsIndexerConfig Settings>
+std::vector<KernelReport> explain(const Settings& config, Device device, const BatchShape& shape,
+                                  std::string_view backend) {
   return explain(config, builtin_registry().info(device), shape, backend);
 }
+template std::vector<KernelReport> explain(const IndexerConfig&, Device, const BatchShape&,
+                                           std::string_view);
 
 std::vector<KernelReport> detail::explain(const IndexerConfig& config, const DeviceInfo& device,
                                           const BatchShape& shape, std::string_view backend) {

@@ -20,9 +20,11 @@ std::int64_t cache_row_bytes(const Config& config) {
   return detail::layout_of(config).token_bytes();
 }
 
-std::int64_t cache_row_bytes(const IndexerConfig& config) {
+template <IsIndexerConfig Settings>
+std::int64_t cache_row_bytes(const Settings& config) {
   return detail::layout_of(config).token_bytes();
 }
+template std::int64_t cache_row_bytes(const IndexerConfig&);
 
 std::string_view name_of(CacheFormat format) { return detail::format_of(format).name; }
 

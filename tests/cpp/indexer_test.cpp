@@ -27,6 +27,14 @@ TEST(Indexer, RanksOrderEveryKindOfScore) {
   EXPECT_GT(detail::scored_key(1, 7), detail::scored_key(1, 8));
 }
 
+TEST(Indexer, OverloadsLeaveBracedListsToConfig) {
+  const IndexerConfig config{.heads = 1, .top_k = 1};
+  EXPECT_EQ(cache_row_bytes(config), 132);
+  EXPECT_EQ(explain(config, {}).front().operation, Operation::indexer);
+  EXPECT_EQ(explain({1, 1}, {}).front().operation, Operation::decode);
+  EXPECT_NE(workspace_bytes({1, 1}, {}), workspace_bytes(config, {}));
+}
+
 TEST(Indexer, SelectsFromItsOwnCacheAndWorkspace) {
   Indexer indexer({.heads = 1, .top_k = 2, .dim = 1, .dtype = DType::float32, .page_size = 2}, {});
   const auto view = [](auto& values, DType dtype, std::initializer_list<std::int64_t> shape) {
