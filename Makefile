@@ -21,7 +21,7 @@ pip_install := $(VENV)/bin/python -m pip install --no-compile --constraint $(CON
 site_packages = $(shell $(VENV)/bin/python -c 'import site; print(site.getsitepackages()[0])')
 build_dir = build/make-$(or $(subst $() ,-,$(strip $(CHIPS))),cpu)
 oldest_toolkit = $(abspath build/cuda-$(OLDEST_CUDA))
-cpp_sources = $(shell find include src python/bindings tests examples -name '*.[ch]pp' -o -name '*.cu' -o -name '*.cuh')
+cpp_sources = $(shell find include src python/bindings tests examples -name '*.[ch]' -o -name '*.[ch]pp' -o -name '*.cu' -o -name '*.cuh')
 
 .PHONY: run test test-vllm install tools lint lint-cpp lint-layers lint-python sanitize dist clean
 .PHONY: memcheck test-oldest-nvcc test-oldest-torch test-packaging
@@ -92,7 +92,7 @@ lint-cpp: tools
 	@clang-format --dry-run --Werror $(cpp_sources)
 	$(VENV)/bin/cmake --preset cpu -B build/lint --log-level=WARNING \
 	  -DPython_EXECUTABLE=$(abspath $(VENV))/bin/python
-	@echo $(filter %.cpp,$(cpp_sources)) | xargs -n 1 -P $$(nproc) clang-tidy --quiet -p build/lint
+	@echo $(filter-out examples/gpu_%,$(filter %.cpp,$(cpp_sources))) | xargs -n 1 -P $$(nproc) clang-tidy --quiet -p build/lint
 
 lint-python: install $(VENV)/.group-lint
 	$(VENV)/bin/ruff check

@@ -22,6 +22,7 @@ LAYERS = (
     "src/backends/hopper",
     "src/dispatch",
     "src/api",
+    "src/c_api",
     "src/model",
     "src/runtime",
     "src/tools",

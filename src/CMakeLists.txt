@@ -1,4 +1,4 @@
-set(folders base formats backends/interface backends/reference backends/cpu dispatch api model
+set(folders base formats backends/interface backends/reference backends/cpu dispatch api c_api model
             runtime tools)
 if(LATENTIA_WITH_CUDA)
   list(APPEND folders backends/cuda backends/portable)

@@ -82,3 +82,4 @@ def test_a_cpp_project_builds_against_the_installed_package(tmp_path):
     run("cmake", "--install", "library", "--prefix", tmp_path / "prefix", cwd=tmp_path)
     build(ROOT / "examples", "example", f"-DCMAKE_PREFIX_PATH={tmp_path / 'prefix'}")
     assert "means: 2, 5.5" in run(tmp_path / "example" / "decode_step", cwd=tmp_path)
+    assert "mean is 25" in run(tmp_path / "example" / "sparse_step", cwd=tmp_path)
