@@ -87,7 +87,8 @@ void require_whole_pages(const char* name, const TensorView& view, const Format&
   }
 }
 
-// Each axis must step past everything that the axes with smaller strides can reach.
+// Elements cannot overlap if each axis has a stride beyond all that the axes with smaller strides
+// can reach.
 void require_no_overlap(const char* name, const TensorView& view) {
   if (is_empty(view)) return;
   for (int axis = 0; axis < view.rank; ++axis) {
@@ -221,7 +222,8 @@ Cache Arguments::cache(const char* name, const TensorView& view, const Format& f
     require_whole_pages(name, sane, format);
     sane.strides[1] = sane.shape[2];
   } else if (device_.type == DeviceType::cuda) {
-    // With two block scales in it, a dense row is an odd multiple of 8 bytes.
+    // A row with two block scales is an odd multiple of 8 bytes long, so dense rows are aligned to
+    // only 8.
     const bool odd = layout.blocks != 0 && layout.token_bytes() % kGpuAlignment != 0;
     require_aligned_rows(name, sane, odd ? kGpuAlignment / 2 : kGpuAlignment);
   }

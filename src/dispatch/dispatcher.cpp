@@ -21,7 +21,7 @@ Dispatcher::Dispatcher(const Registry& registry, const Config& config, const Dev
                       measurements_for(measurements, operation, config)});
   }
 
-  // The first to name an operation's kernel wins. Decode's setting covers sparse attention too.
+  // The first setting that names an operation's kernel wins. Decode's also covers sparse attention.
   using enum Operation;
   force("decode_backend", dispatch.decode_backend, {decode, sparse});
   force("prefill_backend", dispatch.prefill_backend, {prefill});
@@ -39,7 +39,8 @@ void Dispatcher::force(const char* source, std::string_view name,
   std::set<std::string_view> valid;
   for (const Operation operation : scope) valid.merge(slot(operation).pool.names());
   if (!valid.contains(name)) refuse_name(source, name, valid);
-  // A back end forces every operation even if it lacks one, so that none falls back in silence.
+  // Naming a back end forces it even for an operation that it lacks, so that nothing falls back to
+  // another back end in silence.
   const bool is_backend = std::ranges::any_of(
       scope, [&](Operation operation) { return slot(operation).pool.has_backend(name); });
   for (const Operation operation : scope) {

@@ -59,8 +59,8 @@ void KernelPool::bar(std::size_t index, const std::string& failure) {
   candidate.reason = "it failed the self-check: " + failure;
 }
 
-// The first back end that can run, and the best tile in it. The back end does not depend on the
-// batch, and with batch_invariant all its tiles give the same bits.
+// Takes the first back end that can run the config, and its best tile size for these rows. The back
+// end thus does not depend on the batch. With batch_invariant, all its tiles give the same bits.
 const KernelPool::Candidate* KernelPool::by_rule(std::int64_t rows) const {
   const Candidate* best = nullptr;
   for (const Candidate& candidate : candidates_) {
@@ -78,7 +78,7 @@ const KernelPool::Candidate* KernelPool::best(std::int64_t rows,
                                               const Measurement* measured) const {
   const Candidate* best = by_rule(rows);
   if (best == nullptr || measured == nullptr) return best;
-  // The most that a kernel loses to any that could run in its place.
+  // A kernel's largest slowdown against any other that could run in its place.
   const auto worst_loss = [&](const Candidate& candidate) {
     std::optional<double> worst;
     for (const Candidate& other : candidates_) {
@@ -87,7 +87,7 @@ const KernelPool::Candidate* KernelPool::best(std::int64_t rows,
     }
     return worst;
   };
-  // A kernel without a time is unknown, not slow: if it is the rule's choice, the rule stands.
+  // A kernel that was not measured may well be fast, so the rule's choice stands if it has no time.
   const std::optional<double> rule_loss = worst_loss(*best);
   if (!rule_loss || *rule_loss <= kClearWin) return best;
   double loss_to_beat = *rule_loss / kClearWin;

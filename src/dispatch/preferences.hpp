@@ -27,7 +27,7 @@ struct Measurement {
   // Each kernel's times over the same series of lengths, which the host does not know in a step.
   std::map<std::string, std::vector<double>, std::less<>> microseconds;
 
-  // The most that `kernel` takes over `other` at any length; nothing unless both were measured.
+  // The largest ratio of `kernel`'s time to `other`'s at any length, if both were measured.
   [[nodiscard]] std::optional<double> slowdown(std::string_view kernel,
                                                std::string_view other) const;
 };
@@ -45,9 +45,10 @@ const Measurement* nearest(const std::vector<Measurement>& measurements, std::in
 // Past this many rows the rule's choice no longer changes.
 constexpr int kMostRowsToFit = 512;
 
-// The rule among one back end's kernels; lower is better. The smallest tile that holds the rows
-// wins. If none does, the tile of 128 rows or more that pads least, and past kMostRowsToFit the
-// smallest of those; else the largest there is. Kernels that are not sized by rows rank the same.
+// Ranks one back end's kernels by their tile size, and lower is better. The smallest tile that
+// holds all the rows wins. If none does, the choice is among tiles of 128 rows or more: the one
+// that pads least or, past kMostRowsToFit, the smallest. Without such a tile, the largest wins.
+// Kernels that have no tile size all rank the same.
 using TileRank = std::array<int, 3>;
 TileRank tile_rank(int tile_rows, std::int64_t rows);
 

@@ -96,7 +96,8 @@ std::vector<Measurement> read_tuning_table(const std::string& path, const std::s
     if (table.chip != chip) fail("it was measured on ", table.chip, ", and this chip is ", chip);
     return std::move(table.measurements);
   } catch (const json::parse_error& error) {
-    // Its own message quotes the damaged bytes, which need not be text.
+    // The parser's own message is not used, because it quotes the damaged bytes, which may not be
+    // text.
     throw refusal(message("it is not valid JSON at byte ", error.byte));
   } catch (const std::exception& error) {
     throw refusal(error.what());

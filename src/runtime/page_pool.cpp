@@ -54,7 +54,8 @@ void PagePool::retain(std::span<const std::int32_t> pages) {
 }
 
 void PagePool::release(std::span<const std::int32_t> pages) {
-  // A page may be listed twice, so only counting down shows whether all of them are held.
+  // A page may be listed twice, so only decrementing the counts shows whether each is held often
+  // enough.
   std::size_t dropped = 0;
   while (dropped < pages.size() && held(pages[dropped])) --pages_[pages[dropped++]].holders;
   for (const std::int32_t page : pages.first(dropped)) ++pages_[page].holders;

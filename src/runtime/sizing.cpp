@@ -101,7 +101,7 @@ std::int64_t fill(std::vector<PoolSize>& pools, std::int64_t bytes, std::int64_t
   return fewest;
 }
 
-// Searching `fill` itself keeps the answer exact whatever the ratios round to.
+// A search over `fill` itself gives the exact answer, however the pools' sizes are rounded.
 std::int64_t least_bytes_for(std::int64_t pages, std::vector<PoolSize> pools,
                              std::int64_t page_size, const std::vector<double>& ratios) {
   std::int64_t too_few = 0;

@@ -47,7 +47,8 @@ std::vector<Request> read_batch(const Config& config, std::span<const std::int64
   return batch;
 }
 
-// Each request takes its cheaper form, unless all that saves less than the added launches cost.
+// Each request takes its cheaper form. If the total saving is less than the cost of the added
+// launches, the whole step stays absorbed.
 std::vector<Form> choose_forms(const Config& config, const FormCosts& costs, int chunk_tokens,
                                const std::vector<Request>& batch) {
   std::vector<Form> forms;
@@ -89,8 +90,8 @@ Chunk take_chunk(std::vector<Request>& left, const std::vector<int>& counts) {
   return chunk;
 }
 
-// The first chunk starts from the new keys. Context fills it up as it does the others, since the
-// causal mask is aligned at the last key: a step whose keys all fit needs no merge.
+// The first chunk has the new keys, and as much context as fits. That is correct because the causal
+// mask is aligned at the last key, and it means that a step whose keys all fit needs no merge.
 std::vector<Chunk> cut_chunks(std::vector<Request> left, int chunk_tokens) {
   std::vector<Chunk> chunks;
   std::vector<int> counts(left.size());

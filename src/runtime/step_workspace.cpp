@@ -9,8 +9,9 @@ namespace {
 
 constexpr std::size_t kAlignment = 256;
 
-// At DeepSeek's sizes, three keys for each query fit in what the absorbed form needs anyway. The
-// floor keeps a small step limit from cutting a long context into very many chunks.
+// At DeepSeek's sizes, three expanded keys for each query fit in the memory that the absorbed form
+// needs anyway. The lower bound keeps a small max_tokens from cutting a long context into very many
+// chunks.
 int default_chunk_tokens(const Config& config) {
   const std::int64_t wanted = std::max<std::int64_t>(3LL * config.max_tokens, 8192);
   const std::int64_t all_keys = std::int64_t{config.max_batch} * config.max_context;

@@ -62,7 +62,7 @@ void CacheRows::store_block_scales(const std::byte* latent, StoredToken token) c
     while (first < std::min((block + 1) * layout_.block_values, layout_.latent.values)) {
       const int count = run_at(layout_.latent, first);
       model_.load(latent, first, count, values.data());
-      // In this order std::max passes over NaN.
+      // With its arguments in this order, std::max ignores NaN.
       for (int i = 0; i < count; ++i) largest = std::max(largest, std::abs(values[i]));
       first += count;
     }

@@ -1,4 +1,4 @@
-// Between a token's two parts, in the model's dtype, and its place in a cache of any format.
+// Converts a token's latent and rotary part between the model's dtype and a cache of any format.
 #pragma once
 
 #include <cstddef>

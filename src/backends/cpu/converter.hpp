@@ -11,7 +11,7 @@ namespace latentia::detail::cpu {
 constexpr int kChunk = 256;
 using Chunk = std::array<float, kChunk>;
 
-// Converts between float32 and a stretch of a row of one dtype.
+// Converts a chunk of a row between its dtype and float32.
 class Converter {
  public:
   explicit Converter(DType dtype)

@@ -17,7 +17,8 @@ constexpr int kMaxTileRows = 128;
 constexpr int ceil_div(int value, int step) { return value / step + (value % step != 0 ? 1 : 0); }
 constexpr int round_up(int value, int step) { return ceil_div(value, step) * step; }
 
-// An odd number of cache lines, so that the rows of a column spread over all of the cache's sets.
+// Pads a row to an odd number of cache lines, so that the elements of a column fall into different
+// sets of the CPU's cache.
 constexpr std::ptrdiff_t padded_stride(int cells) {
   return std::ptrdiff_t{ceil_div(cells, kMaxLanes) | 1} * kMaxLanes;
 }
@@ -65,7 +66,7 @@ struct Partial {
 struct Tile {
   HeadShape shape;
   int rows = 0;
-  // How many keys each row sees; never falling, and zero past the last row.
+  // How many keys each row sees. The counts never fall, except to zero after the last row.
   std::array<std::int32_t, kMaxTileRows> visible{};
   // Bit j is set if a tree hides key first_tree_key + j from the row.
   std::array<std::uint64_t, kMaxTileRows> hidden{};

@@ -41,7 +41,8 @@ std::array<Variant, kVariantCount> detect() {
                       bfloat16,
                       true,
                       &kAvx512Bf16};
-  // On Intel's cores, one product of pairs takes longer than the two float32 ones that it replaces.
+  // On Intel's cores, one bfloat16 dot-product instruction takes longer than the two float32 FMAs
+  // that it replaces.
   const bool pairs_first = !__builtin_cpu_is("intel");
   return {{{"cpu_decode_amx", "cpu_prefill_amx", "AMX-BF16", avx512 && has_amx(), true, &kAmx},
            pairs_first ? pairs : floats,

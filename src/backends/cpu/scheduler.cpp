@@ -19,7 +19,7 @@ constexpr int kMaxParts = 64;
 constexpr int kWaveTasks = 2048;
 constexpr float kMinusInfinity = -std::numeric_limits<float>::infinity();
 
-// Queries, outputs and a block of keys should fit a core's second cache together.
+// A tile's queries and outputs should fit in a core's L2 cache together with a block of keys.
 int tile_rows(const HeadShape& shape) {
   const bool is_wide = shape.key_dim() + shape.value_dim > 512;
   return is_wide && !shape.in_pairs ? kMaxTileRows / 2 : kMaxTileRows;
@@ -159,7 +159,7 @@ void Scheduler::fill(const Step& step, Wave& wave) const {
   wave.is_last = true;
 }
 
-// The task of a tile's first part. Within a head, the last rows see most keys and so go first.
+// Returns the task for a tile's first part. A head's last rows see the most keys, so they go first.
 Scheduler::Task Scheduler::cut_tile(const Step& step, const Request& request,
                                     std::int64_t tile) const {
   const std::int64_t tiles_per_head = request.tiles / (heads_ / rows_per_token_);

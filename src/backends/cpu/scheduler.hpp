@@ -1,7 +1,7 @@
 // Cuts a step into tasks for the threads, and merges their results.
 //
-// A task is a tile of query rows and a part of its keys. Both cuts follow from the request alone,
-// and parts merge in order, so the bits depend on neither the batch nor the threads.
+// A task is a tile of query rows and a range of its keys. Both depend only on the request, and the
+// ranges are merged in order, so the result's bits depend on neither the batch nor the threads.
 #pragma once
 
 #include <cstddef>

@@ -1,8 +1,8 @@
-// Compiles a stretch of a file for an instruction set that the processor may lack.
+// Compiles a region of a file for an instruction set that the processor may lack.
 //
 // A compiler flag would also apply to the inline functions of every header, and the linker could
-// then pick that copy for the whole program. So the headers that the vector code uses are included
-// here, before the stretch, and all that lies inside it is a template over a file-local type.
+// then pick that copy for the whole program. The headers that the vector code uses are therefore
+// included here, before the region, and everything inside it is a template over a file-local type.
 #pragma once
 
 #include <algorithm>
