@@ -1,11 +1,13 @@
 """DeepSeek-V4 through `Runtime` and `latentia replay`."""
 
 import json
+import random
 
 import pytest
 import torch
 
 import latentia as lt
+from latentia import _core
 from latentia._layers import window_step
 from latentia._tools.cli import main
 from v4_models import config_for, dtype_for, error_of, expected, lowered, reference_layer
@@ -42,6 +44,38 @@ def test_a_window_keeps_only_the_pages_that_it_reads():
     window.release(pool, resumed)
     window.release(pool, pages)
     assert (pages, pool.used) == ([], 0)
+
+
+@pytest.mark.parametrize("seed", range(20))
+def test_every_scheduled_request_finds_its_own_tokens_in_its_window(seed):
+    draw = random.Random(seed)
+    page_size, reach = draw.choice([2, 4, 8]), draw.randint(1, 12)
+    limits = {"page_size": page_size, "max_tokens": draw.randint(4, 30), "max_context": 80}
+    layout = _core.StepLayout(lt.Config(heads=1, softmax_scale=1, max_batch=4, **limits), reach)
+    trace = _core.Trace(8)
+    for line in range(25):
+        hash_ids = [draw.randint(0, 1) for _ in range(8)]
+        trace.add(line, draw.randint(1, 60), draw.randint(1, 9), hash_ids)
+    pools = lt.PagePool(400 // page_size), lt.PagePool(layout.window_width + draw.randint(0, 40))
+    scheduler = _core.Scheduler(trace, layout, pools[0], 1000, 0, 0, 80, pools[1])
+
+    # The block table's pages keep every token, and so tell what the window must hold.
+    buffer, whole, window = torch.zeros(layout.size, dtype=torch.int32), {}, {}
+    while step := scheduler.next(buffer):
+        words = buffer.tolist()
+        ids, reads = iter(words[layout.token_ids :]), []
+        for row, (new, length) in enumerate(
+            zip(step.shape.q_lens, step.shape.kv_lens, strict=True)
+        ):
+            for position in range(max(length - new - reach + 1, 0), length):
+                column, offset = divmod(position, page_size)
+                page = words[layout.block_table + row * layout.table_width + column]
+                ring = layout.window_table + row * layout.window_width
+                reads.append(((page, offset), (words[ring + column % layout.window_width], offset)))
+                if position >= length - new:
+                    whole[reads[-1][0]] = window[reads[-1][1]] = position, next(ids)
+        assert all(whole[slot] == window[window_slot] for slot, window_slot in reads)
+    assert (scheduler.totals.requests, pools[0].used, pools[1].used) == (25, 0, 0)
 
 
 def test_runtime_serves_chunks_and_drafts_from_a_small_window_pool(device):

@@ -78,14 +78,17 @@ class Layer(nn.Module):
         self._rotary = Rotary(model, device)
 
         place = device if weights is None else torch.device("meta")
-        for name, part in parts.make_parts(model, index, config, place).items():
+        self._install(parts.make_parts(model, index, config, place), weights)
+
+    def _install(self, own: Mapping[str, Any], weights: Mapping[str, Tensor] | None) -> None:
+        for name, part in own.items():
             setattr(self, name, part)
         self.requires_grad_(False)
         if weights is not None:
             try:
                 self.load_state_dict(weights, assign=True)
             except RuntimeError as error:
-                raise Error(f"weights do not fit {model.name}: {error}") from None
+                raise Error(f"weights do not fit {self._model.name}: {error}") from None
 
     def __new__(cls, model: Model | None = None, *args: Any, **kwargs: Any) -> "Layer":
         """A model with a window gets a `WindowLayer`, which shares none of these projections."""

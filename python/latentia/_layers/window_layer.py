@@ -137,14 +137,7 @@ class WindowLayer(Layer):
         self._frequencies = Frequencies(inverse, scale)
 
         place = device if weights is None else torch.device("meta")
-        for name, part in make_window_parts(model, self._index, config, place).items():
-            setattr(self, name, part)
-        self.requires_grad_(False)
-        if weights is not None:
-            try:
-                self.load_state_dict(weights, assign=True)
-            except RuntimeError as error:
-                raise Error(f"weights do not fit {model.name}: {error}") from None
+        self._install(make_window_parts(model, self._index, config, place), weights)
 
     @property
     def has_indexer(self) -> bool:

@@ -128,31 +128,26 @@ class WindowReplay(Replay):
 
 
 def _step_work(step: WindowStep, shape: _core.StepShape) -> StepWork:
-    """The least traffic and the useful arithmetic of all the layers' attention and indexer."""
+    """The least traffic and the useful arithmetic of all the layers' attention."""
     model, config = step.model, step.attention.config
     q_lens, kv_lens = np.array(shape.q_lens), np.array(shape.kv_lens)
     seen = np.repeat(kv_lens - q_lens.cumsum(), q_lens) + np.arange(1, shape.tokens + 1)
     pairs = model.layers * np.minimum(seen, model.window).sum()
     rows = model.layers * np.minimum(kv_lens, model.window + q_lens - 1).sum()
-    flops = traffic = 0
     for index, ratio in enumerate(model.compress_ratios):
         if ratio == 0:
             continue
-        most = config.max_context
-        if step.indexer is not None and layer_kind(model, index) == "indexed":
-            keys = step.indexer.config
-            most = keys.top_k
-            flops += 2 * keys.heads * keys.dim * int((seen // ratio).sum())
-            traffic += keys.cache_row_bytes * int((kv_lens // ratio).sum())
+        is_indexed = layer_kind(model, index) == "indexed"
+        most = (model.indexer_top_k if is_indexed else config.max_context) // ratio
         pairs += np.minimum(seen // ratio, most).sum()
         rows += np.minimum(kv_lens // ratio, q_lens * most).sum()
     values = 2 * config.heads * model.value_dim  # A token's query and output.
-    traffic += model.layers * shape.tokens * values * config.dtype.itemsize
+    traffic = model.layers * shape.tokens * values * config.dtype.itemsize
     return StepWork(
         decode_only=shape.max_q_len == 1,
         tokens=shape.tokens,
         bytes=traffic + int(rows) * config.cache_row_bytes,
-        flops=flops + 2 * values * int(pairs),
+        flops=2 * values * int(pairs),
     )
 
 
