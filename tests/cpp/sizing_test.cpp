@@ -87,6 +87,10 @@ TEST(Sizing, EveryByteIsAccountedForAndTheStatedMinimumIsExact) {
                           .context_parallel = 1 + below(4),
                           .average_length = below(2) * below(50000)};
     if (model.indexer_dim > 0 && below(2) == 0) options.pool_ratios = {0.1 + below(9), 0.3};
+    if (model.window > 0) {
+      config.page_size = 128 << below(2);
+      options.context_parallel = 1;
+    }
 
     const std::int64_t minimum = stated_minimum(model, config, options);
     EXPECT_THROW(size_cache(model, config, minimum - 1, options), Error);
@@ -97,8 +101,9 @@ TEST(Sizing, EveryByteIsAccountedForAndTheStatedMinimumIsExact) {
     const CacheSize size = size_cache(model, config, budget, options);
     std::int64_t total = size.workspace_bytes + size.activation_bytes + size.unused_bytes;
     for (const PoolSize& pool : size.pools) {
-      total += pool.pages * config.page_size * pool.layers * pool.row_bytes;
-      EXPECT_GE(pool.pages, size.pages);
+      total += pool.pages * pool.page_rows * pool.layers * pool.row_bytes;
+      const bool is_in_window = model.window > 0 && pool.page_rows == config.page_size;
+      EXPECT_GE(pool.pages, is_in_window ? size.window_pages : size.pages);
     }
     EXPECT_EQ(total, budget);
     EXPECT_GE(size.unused_bytes, 0);
