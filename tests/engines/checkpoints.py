@@ -6,10 +6,22 @@ import transformers
 
 from mla_models import FLOAT32_ERROR, relative_error, seed_weights, small_config
 
+transformers.logging.set_verbosity_error()  # It would list the draft layer's weights.
+
 ON_GPU = torch.cuda.is_available()
 LAYERS = 2
 VOCABULARY = 8  # So few that a draft is often right.
 CACHE_SCALE = 0.03
+TOP_K = 16
+FIELDS = {
+    "deepseek_v3": {"architectures": ["DeepseekV3ForCausalLM"]},
+    "deepseek_v32": {
+        "architectures": ["DeepseekV32ForCausalLM"],
+        "index_topk": TOP_K,
+        "index_n_heads": 64 if ON_GPU else 12,
+        "index_apply_hadamard": False,  # For SGLang, which would round other values.
+    },
+}
 
 
 def random_prompts(*lengths, prefix=()):
@@ -17,15 +29,15 @@ def random_prompts(*lengths, prefix=()):
     return [[*prefix, *torch.randint(8, (n,), generator=generator).tolist()] for n in lengths]
 
 
-def save_checkpoint(folder):
-    """Dense layers with DeepSeek-V3's head sizes, and one more for multi-token prediction."""
+def save_checkpoint(folder, architecture="deepseek_v3"):
+    """Layers with DeepSeek-V3's head sizes, and one more for multi-token prediction."""
     config = small_config(
-        "deepseek_v3",
+        architecture,
         heads=16 if ON_GPU else 2,
         vocab_size=VOCABULARY,
         num_hidden_layers=LAYERS + 1,
         first_k_dense_replace=LAYERS + 1,
-        architectures=["DeepseekV3ForCausalLM"],
+        **FIELDS[architecture],
     )
     weights = seed_weights(transformers.AutoModelForCausalLM.from_config(config)).state_dict()
     for name, source in {
@@ -40,6 +52,9 @@ def save_checkpoint(folder):
     size = config.hidden_size
     weights[f"model.layers.{LAYERS}.eh_proj.weight"] = torch.eye(size, 2 * size)
     config.update({"num_hidden_layers": LAYERS, "num_nextn_predict_layers": 1})
+    for name in ("layer_types", "mlp_layer_types"):
+        if getattr(config, name, None):
+            setattr(config, name, getattr(config, name)[:LAYERS])
     config.save_pretrained(folder)
     safetensors.torch.save_file(weights, f"{folder}/model.safetensors", {"format": "pt"})
 
@@ -47,13 +62,13 @@ def save_checkpoint(folder):
 class RoundingCache(transformers.DynamicCache):
     """Returns what an FP8 cache holds."""
 
-    def __init__(self, cache_dtype):
-        super().__init__()
-        self.cache_dtype = cache_dtype
+    def __init__(self, config, cache_dtype, scale):
+        super().__init__(config=config)
+        self.cache_dtype, self.scale = cache_dtype, scale
 
     def update(self, latent, rope, *args, **kwargs):
         if self.cache_dtype == "fp8":
-            return _round(latent, CACHE_SCALE), _round(rope, CACHE_SCALE)
+            return _round(latent, self.scale), _round(rope, self.scale)
         if self.cache_dtype == "fp8_ds_mla":
             blocks = latent.unflatten(-1, (-1, 128))
             latent = _round(blocks, blocks.float().abs().amax(-1, True) / 448).flatten(-2)
@@ -65,13 +80,41 @@ def _round(values, scale):
     return (stored.float() * scale).to(values.dtype)
 
 
+class RoundingScores(torch.overrides.TorchFunctionMode):
+    """Rounds the queries and keys of an indexer's first product to FP8, as both engines do."""
+
+    rounded = False
+
+    def __torch_function__(self, function, types, args=(), kwargs=None):
+        if function is torch.matmul and not self.rounded:
+            self.rounded = True
+            args = [
+                _round(side, (side.abs().amax(axis, True) / 448).log2().ceil().exp2())
+                for side, axis in zip(args, (-1, -2), strict=True)
+            ]
+        return function(*args, **kwargs or {})
+
+
+def _with_rounded_scores(forward):
+    def call(*args, **kwargs):
+        with RoundingScores():
+            return forward(*args, **kwargs)
+
+    return call
+
+
 @torch.inference_mode()
-def expected_log_probabilities(folder, result, dtype, cache_dtype="auto"):
-    model = transformers.AutoModelForCausalLM.from_pretrained(folder, dtype=dtype)
+def expected_log_probabilities(
+    folder, result, dtype, cache_dtype="auto", scale=CACHE_SCALE, **fields
+):
+    model = transformers.AutoModelForCausalLM.from_pretrained(folder, dtype=dtype, **fields)
+    for name, module in model.named_modules():
+        if name.endswith(".indexer"):
+            module.forward = _with_rounded_scores(module.forward)
     rows = []
     for prompt, tokens in zip(result.prompts, result.tokens, strict=True):
         inputs = torch.tensor([prompt + tokens[:-1]])
-        logits = model(inputs, None, None, RoundingCache(cache_dtype)).logits
+        logits = model(inputs, None, None, RoundingCache(model.config, cache_dtype, scale)).logits
         rows.append(logits[0, -len(tokens) :].float().log_softmax(1))
     return torch.stack(rows)
 
@@ -88,3 +131,10 @@ def assert_log_probabilities(folder, result):
         assert result.tokens == expected.argmax(2).tolist()
     print(f"relative error {error:.2e} of at most {limit:.2e}")
     assert error <= limit
+
+
+def assert_sparse_log_probabilities(folder, result):
+    assert_log_probabilities(folder, result)
+    # The selection matters: attention to all keys is far off.
+    dense = expected_log_probabilities(folder, result, torch.float32, index_topk=4096)
+    assert relative_error(result.log_probabilities, dense) > 0.05

@@ -30,3 +30,12 @@ def folder(tmp_path_factory):
     path = str(tmp_path_factory.mktemp("checkpoint"))
     save_checkpoint(path)
     return path
+
+
+@pytest.fixture(scope="session")
+def sparse_folder(tmp_path_factory):
+    from checkpoints import save_checkpoint
+
+    path = str(tmp_path_factory.mktemp("sparse"))
+    save_checkpoint(path, "deepseek_v32")
+    return path

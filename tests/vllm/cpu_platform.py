@@ -57,7 +57,12 @@ class Unpinned(torch.overrides.TorchFunctionMode):
 def store(latent, rope, cache, slots, cache_dtype, scale, skip_scale=False):
     rows = torch.cat([latent, rope], 1)[: len(slots)][slots >= 0]
     if cache_dtype == "fp8":
-        rows = (rows / scale).clamp(-448, 448).to(torch.float8_e4m3fn).view(torch.uint8)
+        rows = (
+            (rows if skip_scale else rows / scale)
+            .clamp(-448, 448)
+            .to(torch.float8_e4m3fn)
+            .view(torch.uint8)
+        )
     cache.flatten(0, 1)[slots[slots >= 0]] = rows
 
 

@@ -1,8 +1,21 @@
 """The worker of cpu_platform.py, which vLLM imports too early to hold it."""
 
 import contextlib
+import importlib.metadata
 
 from vllm.v1.worker.cpu_worker import CPUWorker
+
+from interpreter import mend_interpreter
+
+mend_interpreter()
+
+if not importlib.metadata.version("vllm").startswith("0.26."):
+    # Only on CUDA would vLLM choose the sparse model that the plug-in extends.
+    from vllm.models import deepseek_v32
+    from vllm.models.deepseek_v32.nvidia import model, mtp
+
+    deepseek_v32.DeepseekV32ForCausalLM = model.DeepseekV32ForCausalLM
+    deepseek_v32.DeepseekV32MTP = mtp.DeepseekV32MTP
 
 
 class Worker(CPUWorker):

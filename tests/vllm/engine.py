@@ -11,7 +11,7 @@ import torch
 from checkpoints import CACHE_SCALE, ON_GPU, VOCABULARY
 
 OLDEST_RELEASE = importlib.metadata.version("vllm").startswith("0.26.")
-NEW_TOKENS = 24
+NEW_TOKENS = 24 if ON_GPU else 12
 LATENTIA = {"backend": "CUSTOM", "mla_prefill_backend": "CUSTOM"}
 ENGINE = {
     "attention_config": LATENTIA,
@@ -79,20 +79,23 @@ def _generate(folder, rounds, environment, options):
 
 
 def _layers(worker):
-    return worker.vllm_config.compilation_config.static_forward_context.values()
+    layers = worker.vllm_config.compilation_config.static_forward_context.values()
+    return [layer for layer in layers if hasattr(layer, "impl")]
 
 
 def _set_cache_scale(worker):
     for layer in _layers(worker):
         layer._k_scale.fill_(CACHE_SCALE)
+        layer._k_scale_float = CACHE_SCALE
 
 
 def _check_backends(worker):
     """Their class names. Raises if a kernel met bad metadata, in a warm-up or a capture too."""
     for groups in worker.model_runner.attn_groups:
         for builder in (builder for group in groups for builder in group.metadata_builders):
-            for owner in (builder, builder._prefill_backend):
-                if hasattr(owner, "attention"):
-                    owner.attention.check()
+            for owner in (builder, getattr(builder, "_prefill_backend", None)):
+                for name in ("attention", "kernels"):
+                    if hasattr(owner, name):
+                        getattr(owner, name).check()
     parts = (part for layer in _layers(worker) for part in (layer.impl, layer.prefill_backend))
-    return {type(part).__name__ for part in parts}
+    return {type(part).__name__ for part in parts if part is not None}

@@ -1,7 +1,9 @@
-"""A vLLM plug-in: Latentia as the `CUSTOM` MLA decode and prefill back ends."""
+"""A vLLM plug-in: Latentia as the `CUSTOM` MLA back ends, for dense and sparse models."""
 
 import importlib.metadata
 import logging
+
+from latentia.integrations.vllm._release import SPARSE_MODULE
 
 __all__ = ["register"]
 
@@ -19,9 +21,24 @@ def register() -> None:
         prefill.register_mla_prefill_backend(
             prefill.MLAPrefillBackendEnum.CUSTOM, f"{__name__}._backends.LatentiaPrefillBackend"
         )
+        _register_sparse_models()
     except (ImportError, AttributeError, TypeError) as error:
         logging.getLogger(__name__).warning(
             "Latentia's back ends are not registered: vLLM %s has another interface (%s)",
             importlib.metadata.version("vllm"),
             error,
         )
+
+
+def _register_sparse_models() -> None:
+    from vllm import ModelRegistry
+
+    for architecture, name in {
+        "DeepseekV32ForCausalLM": "DeepseekV32ForCausalLM",
+        "GlmMoeDsaForCausalLM": "GlmMoeDsaForCausalLM",
+        "DeepseekV32MTPModel": "DeepseekV32MTP",
+    }.items():
+        # Ours extend vLLM's own classes, so another plug-in's model stays.
+        model = ModelRegistry.models.get(architecture)
+        if getattr(model, "module_name", None) == SPARSE_MODULE and model.class_name == name:
+            ModelRegistry.register_model(architecture, f"{__name__}._models:{name}")

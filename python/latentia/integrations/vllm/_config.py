@@ -5,7 +5,7 @@ from typing import Any
 import torch
 from vllm.config import VllmConfig
 
-from latentia._ops.config import Config
+from latentia._ops.config import Config, IndexerConfig
 from latentia.integrations.vllm._workspace import Reservation, reserve
 
 DTYPES = [torch.bfloat16, torch.float16, torch.float32]
@@ -38,7 +38,7 @@ def step_limits(vllm_config: VllmConfig) -> dict[str, Any]:
     }
 
 
-def reserve_workspaces(config: Config, vllm_config: VllmConfig) -> Reservation:
+def reserve_workspaces(config: Config | IndexerConfig, vllm_config: VllmConfig) -> Reservation:
     """Each micro-batch has a metadata builder, and a draft model has as many again."""
     drafts = vllm_config.speculative_config
     models = 2 if drafts and not drafts.method.startswith(("ngram", "suffix")) else 1

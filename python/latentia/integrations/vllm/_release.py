@@ -8,6 +8,10 @@ from latentia._ops.config import Config
 
 TESTED = ("0.26", "0.36")
 
+# In 0.26 the sparse models are a case of the dense one, whose back end then refuses them.
+SPARSE_MODULE = "vllm.models.deepseek_v32"
+SPARSE_LAYER = f"{SPARSE_MODULE}.nvidia.model.DeepseekV32Attention"
+
 
 class CacheShape:
     """Before 0.29, a back end gave the shape of its cache. Now vLLM derives it."""

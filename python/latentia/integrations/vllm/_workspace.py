@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from latentia._ops.attention import workspace_bytes
-from latentia._ops.config import Config
+from latentia._ops.config import Config, IndexerConfig
 from latentia._ops.device import DeviceLike, resolve_device
 
 Owner = TypeVar("Owner")
@@ -21,7 +21,7 @@ class Reservation:
         self._device = device
         self._spare = [_allocate(size, device) for _ in range(copies)]
 
-    def lend(self, kind: type[Owner], config: Config) -> Owner:
+    def lend(self, kind: type[Owner], config: Config | IndexerConfig) -> Owner:
         """A `kind(config, device, workspace)`, whose workspace comes back when it is deleted."""
         size = workspace_bytes(config, self._device)
         workspace = self._spare.pop() if self._spare else None
@@ -35,7 +35,7 @@ class Reservation:
 _reservations: weakref.WeakValueDictionary[object, Reservation] = weakref.WeakValueDictionary()
 
 
-def reserve(config: Config, device: DeviceLike, copies: int) -> Reservation:
+def reserve(config: Config | IndexerConfig, device: DeviceLike, copies: int) -> Reservation:
     """Layers of one config share one reservation, which lasts as long as any of them."""
     device = resolve_device(device)
     reservation = _reservations.get((config, device))

@@ -1,0 +1,45 @@
+"""A sparse model on Latentia's indexer and attention, against transformers."""
+
+import pytest
+import torch
+
+from checkpoints import assert_sparse_log_probabilities, expected_log_probabilities, random_prompts
+from engine import OLDEST_RELEASE, generate
+from mla_models import relative_error
+
+pytestmark = pytest.mark.skipif(OLDEST_RELEASE, reason="0.26 serves only dense models")
+
+# The first takes two steps. The last passes top_k keys only as it generates.
+PROMPTS = random_prompts(36, 14)
+OPTIONS = {"max_num_batched_tokens": 32, "block_size": 16}
+
+
+def test_chunked_prompts_and_cached_prefixes(sparse_folder):
+    rounds = [PROMPTS, random_prompts(3, prefix=PROMPTS[0][:32])]
+    result = generate(sparse_folder, rounds, **OPTIONS)
+    assert result.backends == {"SparseImpl"}
+    assert result.counters["vllm:prefix_cache_hits"] == 32
+    assert_sparse_log_probabilities(sparse_folder, result)
+
+
+def test_multi_token_prediction(sparse_folder):
+    drafts = {"method": "mtp", "num_speculative_tokens": 2, "attention_backend": "CUSTOM"}
+    result = generate(sparse_folder, [PROMPTS[1:]], speculative_config=drafts, **OPTIONS)
+    assert result.backends == {"SparseImpl"}
+    assert result.counters["vllm:spec_decode_num_draft_tokens"] > 0
+    assert_sparse_log_probabilities(sparse_folder, result)
+
+
+def test_fp8_cache(sparse_folder):
+    result = generate(sparse_folder, [PROMPTS[1:]], kv_cache_dtype="fp8", **OPTIONS)
+    rounded = expected_log_probabilities(sparse_folder, result, torch.float32, "fp8")
+    own = expected_log_probabilities(sparse_folder, result, torch.bfloat16, "fp8")
+    error = relative_error(result.log_probabilities, rounded)
+    print(f"relative error {error:.2e}")
+    assert error <= 1.5 * relative_error(own, rounded)
+
+
+def test_refuses_by_name(sparse_folder):
+    attention = {"backend": "CUSTOM", "indexer_kv_dtype": "bf16"}
+    with pytest.raises(ValueError, match="does not support indexer_kv_dtype other than fp8"):
+        generate(sparse_folder, [], attention_config=attention)
