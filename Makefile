@@ -15,6 +15,7 @@ OLDEST_CUDA ?= 12.3
 OLDEST_TORCH ?= 2.8.0
 # The releases that the engines' tests install. The oldest vLLM that is served is 0.26.0.
 VLLM ?= 0.36.0
+SGLANG ?= 1.0.1
 
 export PATH := $(abspath $(VENV))/bin:$(PATH)
 pip_install := $(VENV)/bin/python -m pip install --no-compile --constraint $(CONSTRAINTS)
@@ -23,7 +24,7 @@ build_dir = build/make-$(or $(subst $() ,-,$(strip $(CHIPS))),cpu)
 oldest_toolkit = $(abspath build/cuda-$(OLDEST_CUDA))
 cpp_sources = $(shell find include src python/bindings tests examples -name '*.[ch]' -o -name '*.[ch]pp' -o -name '*.cu' -o -name '*.cuh')
 
-.PHONY: run test test-vllm install tools lint lint-cpp lint-layers lint-python sanitize dist clean
+.PHONY: run test test-sglang test-vllm install tools lint lint-cpp lint-layers lint-python sanitize dist clean
 .PHONY: memcheck test-oldest-nvcc test-oldest-torch test-packaging
 
 # Serves the built-in workload. ARGS go to `latentia replay`.
@@ -39,6 +40,7 @@ test: install $(VENV)/.group-test
 # A plug-in in the real engine. Each release pins its own PyTorch, so it gets an environment of its
 # own, which takes several gigabytes. ARGS go to pytest.
 test-vllm: test-engine-vllm-$(VLLM)
+test-sglang: test-engine-sglang-$(SGLANG)
 
 test-engine-%: engine = $(firstword $(subst -, ,$*))
 test-engine-%: build/engine-%.txt

@@ -13,13 +13,20 @@ LAYERS = 2
 VOCABULARY = 8  # So few that a draft is often right.
 CACHE_SCALE = 0.03
 TOP_K = 16
+INDEXER = {
+    "index_topk": TOP_K,
+    "index_n_heads": 32 if ON_GPU else 12,
+    "index_apply_hadamard": False,  # For SGLang, which would round other values.
+}
 FIELDS = {
     "deepseek_v3": {"architectures": ["DeepseekV3ForCausalLM"]},
-    "deepseek_v32": {
-        "architectures": ["DeepseekV32ForCausalLM"],
-        "index_topk": TOP_K,
-        "index_n_heads": 64 if ON_GPU else 12,
-        "index_apply_hadamard": False,  # For SGLang, which would round other values.
+    "deepseek_v32": {"architectures": ["DeepseekV32ForCausalLM"], **INDEXER},
+    "glm_moe_dsa": {
+        "architectures": ["GlmMoeDsaForCausalLM"],
+        "indexer_types": ["full", "shared", "full"],
+        "indexer_rope_interleave": True,
+        "rms_norm_eps": 1e-6,
+        **INDEXER,
     },
 }
 
@@ -52,7 +59,7 @@ def save_checkpoint(folder, architecture="deepseek_v3"):
     size = config.hidden_size
     weights[f"model.layers.{LAYERS}.eh_proj.weight"] = torch.eye(size, 2 * size)
     config.update({"num_hidden_layers": LAYERS, "num_nextn_predict_layers": 1})
-    for name in ("layer_types", "mlp_layer_types"):
+    for name in ("layer_types", "mlp_layer_types", "indexer_types"):
         if getattr(config, name, None):
             setattr(config, name, getattr(config, name)[:LAYERS])
     config.save_pretrained(folder)

@@ -15,6 +15,7 @@ if not importlib.metadata.version("vllm").startswith("0.26."):
     from vllm.models.deepseek_v32.nvidia import model, mtp
 
     deepseek_v32.DeepseekV32ForCausalLM = model.DeepseekV32ForCausalLM
+    deepseek_v32.GlmMoeDsaForCausalLM = model.DeepseekV32ForCausalLM
     deepseek_v32.DeepseekV32MTP = mtp.DeepseekV32MTP
 
 

@@ -6,6 +6,7 @@ from pathlib import Path
 
 import pytest
 import torch
+import transformers
 
 import latentia as lt
 from engine import ENGINE, in_new_process
@@ -55,6 +56,15 @@ def start(folder, options):
 def test_refuses_other_cache_types(folder, options, reason):
     with pytest.raises(ValueError, match=reason):
         in_new_process(start, folder, options)
+
+
+def test_refuses_a_model_that_would_ignore_the_back_end(tmp_path):
+    config = transformers.AutoConfig.for_model(
+        "deepseek_v4", architectures=["DeepseekV4ForCausalLM"]
+    )
+    config.save_pretrained(tmp_path)
+    with pytest.raises(ValueError, match="does not support DeepSeek-V4"):
+        in_new_process(start, str(tmp_path), {})
 
 
 def reasons_to_refuse(features):

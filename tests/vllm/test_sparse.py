@@ -3,7 +3,12 @@
 import pytest
 import torch
 
-from checkpoints import assert_sparse_log_probabilities, expected_log_probabilities, random_prompts
+from checkpoints import (
+    assert_sparse_log_probabilities,
+    expected_log_probabilities,
+    random_prompts,
+    save_checkpoint,
+)
 from engine import OLDEST_RELEASE, generate
 from mla_models import relative_error
 
@@ -20,6 +25,13 @@ def test_chunked_prompts_and_cached_prefixes(sparse_folder):
     assert result.backends == {"SparseImpl"}
     assert result.counters["vllm:prefix_cache_hits"] == 32
     assert_sparse_log_probabilities(sparse_folder, result)
+
+
+def test_layers_that_reuse_a_selection(tmp_path):
+    save_checkpoint(tmp_path, "glm_moe_dsa")
+    result = generate(str(tmp_path), [PROMPTS[:1]], **OPTIONS)
+    assert result.backends == {"SparseImpl"}
+    assert_sparse_log_probabilities(tmp_path, result)
 
 
 def test_multi_token_prediction(sparse_folder):

@@ -2,7 +2,9 @@
 
 import importlib.metadata
 import logging
+from typing import Any
 
+from latentia._core import Error
 from latentia.integrations.vllm._release import SPARSE_MODULE
 
 __all__ = ["register"]
@@ -22,6 +24,7 @@ def register() -> None:
             prefill.MLAPrefillBackendEnum.CUSTOM, f"{__name__}._backends.LatentiaPrefillBackend"
         )
         _register_sparse_models()
+        _register_refusal_of_v4()
     except (ImportError, AttributeError, TypeError) as error:
         logging.getLogger(__name__).warning(
             "Latentia's back ends are not registered: vLLM %s has another interface (%s)",
@@ -42,3 +45,21 @@ def _register_sparse_models() -> None:
         model = ModelRegistry.models.get(architecture)
         if getattr(model, "module_name", None) == SPARSE_MODULE and model.class_name == name:
             ModelRegistry.register_model(architecture, f"{__name__}._models:{name}")
+
+
+def _register_refusal_of_v4() -> None:
+    """vLLM's DeepSeek-V4 would ignore the selection, and run its own kernels without a word."""
+    from vllm.model_executor.models.config import MODELS_CONFIG_MAP, DeepseekV4ForCausalLMConfig
+
+    class Refusing(DeepseekV4ForCausalLMConfig):
+        @staticmethod
+        def verify_and_update_config(vllm_config: Any) -> None:
+            from latentia.integrations.vllm._config import selects_latentia
+
+            if selects_latentia(vllm_config):
+                raise Error("Latentia's back end does not support DeepSeek-V4 in vLLM")
+            DeepseekV4ForCausalLMConfig.verify_and_update_config(vllm_config)
+
+    for architecture, checks in MODELS_CONFIG_MAP.items():
+        if checks is DeepseekV4ForCausalLMConfig:
+            MODELS_CONFIG_MAP[architecture] = Refusing
