@@ -1,6 +1,7 @@
 """The entry point, the refusals at start-up, and the examples of docs/sglang.md."""
 
 import argparse
+import json
 import re
 import shlex
 import sys
@@ -58,6 +59,7 @@ def test_refuses_a_model_that_would_take_sglangs_own_back_end(tmp_path):
     config = transformers.AutoConfig.for_model(
         "deepseek_v4", architectures=["DeepseekV4ForCausalLM"]
     )
-    config.save_pretrained(tmp_path)
+    fields = config.to_dict() | {"compress_ratios": [0] * config.num_hidden_layers}
+    (tmp_path / "config.json").write_text(json.dumps(fields))
     with pytest.raises(ValueError, match="does not support DeepSeek-V4"):
         in_new_process(start, str(tmp_path), {}, tmp_path / "log")

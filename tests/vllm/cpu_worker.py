@@ -6,6 +6,7 @@ import importlib.metadata
 from vllm.v1.worker.cpu_worker import CPUWorker
 
 from interpreter import mend_interpreter
+from latentia.integrations.vllm import _workspace
 
 mend_interpreter()
 
@@ -19,10 +20,15 @@ if not importlib.metadata.version("vllm").startswith("0.26."):
     deepseek_v32.DeepseekV32MTP = mtp.DeepseekV32MTP
 
 
+def refuse_uncounted_workspace(size, device):
+    raise AssertionError("a workspace was allocated after vLLM had sized its cache")
+
+
 class Worker(CPUWorker):
     def _maybe_get_memory_pool_context(self, tag):
         return contextlib.nullcontext()
 
     def determine_available_memory(self):
+        _workspace._allocate = refuse_uncounted_workspace
         # Without the profiling run, whose top-k sampler fails in Triton's interpreter.
         return self.cache_config.kv_cache_memory_bytes

@@ -43,7 +43,10 @@ def test_command_selects_both_back_ends(folder):
 def start(folder, options):
     from vllm import LLM
 
-    LLM(folder, **ENGINE | options)
+    try:
+        LLM(folder, **ENGINE | options)
+    except ValueError as error:  # pydantic's errors cannot cross between processes.
+        raise ValueError(str(error)) from None
 
 
 @pytest.mark.parametrize(
@@ -63,7 +66,7 @@ def test_refuses_a_model_that_would_ignore_the_back_end(tmp_path):
         "deepseek_v4", architectures=["DeepseekV4ForCausalLM"]
     )
     config.save_pretrained(tmp_path)
-    with pytest.raises(ValueError, match="does not support DeepSeek-V4"):
+    with pytest.raises(ValueError, match="does not support DeepseekV4ForCausalLM"):
         in_new_process(start, str(tmp_path), {})
 
 

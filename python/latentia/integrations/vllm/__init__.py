@@ -5,7 +5,7 @@ import logging
 from typing import Any
 
 from latentia._core import Error
-from latentia.integrations.vllm._release import SPARSE_MODULE
+from latentia.integrations.vllm._release import FIXED_BACKENDS, SPARSE_MODULE
 
 __all__ = ["register"]
 
@@ -24,7 +24,7 @@ def register() -> None:
             prefill.MLAPrefillBackendEnum.CUSTOM, f"{__name__}._backends.LatentiaPrefillBackend"
         )
         _register_sparse_models()
-        _register_refusal_of_v4()
+        _register_refusals()
     except (ImportError, AttributeError, TypeError) as error:
         logging.getLogger(__name__).warning(
             "Latentia's back ends are not registered: vLLM %s has another interface (%s)",
@@ -47,19 +47,25 @@ def _register_sparse_models() -> None:
             ModelRegistry.register_model(architecture, f"{__name__}._models:{name}")
 
 
-def _register_refusal_of_v4() -> None:
-    """vLLM's DeepSeek-V4 would ignore the selection, and run its own kernels without a word."""
-    from vllm.model_executor.models.config import MODELS_CONFIG_MAP, DeepseekV4ForCausalLMConfig
+def _register_refusals() -> None:
+    """Some of vLLM's models would ignore the selection, and run their own kernels in silence."""
+    from vllm import ModelRegistry
+    from vllm.model_executor.models.config import MODELS_CONFIG_MAP, VerifyAndUpdateConfig
 
-    class Refusing(DeepseekV4ForCausalLMConfig):
+    for architecture in ModelRegistry.models:
+        if architecture.startswith(FIXED_BACKENDS):
+            checks = MODELS_CONFIG_MAP.get(architecture, VerifyAndUpdateConfig)
+            MODELS_CONFIG_MAP[architecture] = _refusing(checks, architecture)
+
+
+def _refusing(checks: Any, architecture: str) -> type:
+    class Refusing(checks):
         @staticmethod
         def verify_and_update_config(vllm_config: Any) -> None:
             from latentia.integrations.vllm._config import selects_latentia
 
             if selects_latentia(vllm_config):
-                raise Error("Latentia's back end does not support DeepSeek-V4 in vLLM")
-            DeepseekV4ForCausalLMConfig.verify_and_update_config(vllm_config)
+                raise Error(f"Latentia's back end does not support {architecture} in vLLM")
+            checks.verify_and_update_config(vllm_config)
 
-    for architecture, checks in MODELS_CONFIG_MAP.items():
-        if checks is DeepseekV4ForCausalLMConfig:
-            MODELS_CONFIG_MAP[architecture] = Refusing
+    return Refusing

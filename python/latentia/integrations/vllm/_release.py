@@ -11,6 +11,8 @@ TESTED = ("0.26", "0.36")
 # In 0.26 the sparse models are a case of the dense one, whose back end then refuses them.
 SPARSE_MODULE = "vllm.models.deepseek_v32"
 SPARSE_LAYER = f"{SPARSE_MODULE}.nvidia.model.DeepseekV32Attention"
+# The architectures whose layers name their own back ends begin with these.
+FIXED_BACKENDS = ("DeepseekV4", "Dots3Note")
 
 
 class CacheShape:
