@@ -3,7 +3,7 @@
 import pytest
 import transformers
 
-from latentia.integrations.transformers import MODEL_TYPES
+from latentia.integrations.transformers import MODEL_TYPES, _why_unknown
 from mla_models import YARN, seed_weights, small_config
 
 # No GPU kernel takes A.X-K2's latent of 128.
@@ -71,6 +71,8 @@ _VISION_SIZES = {
 def require(architecture):
     if architecture not in transformers.CONFIG_MAPPING:
         pytest.skip(f"transformers {transformers.__version__} has no {architecture}")
+    if architecture in MODEL_TYPES and (reason := _why_unknown(architecture)):
+        pytest.skip(reason)
 
 
 def family_config(architecture, top_k=8, **overrides):

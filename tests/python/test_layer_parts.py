@@ -96,7 +96,7 @@ def test_every_layer_of_every_model(architecture):
 @pytest.mark.parametrize("architecture", ["deepseek_v32", "glm_moe_dsa"])
 def test_the_indexer_has_its_own_rotary_style(architecture):
     model, records = record(architecture, 64)
-    expected = [set(row) - {-1} for row in records[0].picks.tolist()]
+    expected = [set(row) & set(range(at + 1)) for at, row in enumerate(records[0].picks.tolist())]
 
     def picked(model):
         batch = Batch(make_layer(model, records[0].weights), [records[0].hidden])
@@ -278,13 +278,13 @@ def test_a_converted_model_has_a_query_bias_and_no_latent_norms():
 @pytest.mark.parametrize(
     "rope",
     [
-        {"rope_type": "dynamic", "factor": 4.0},
+        {"rope_type": "dynamic"},
         {"rope_type": "longrope", "short_factor": [1.5] * 32, "long_factor": [4.0] * 32},
     ],
     ids=lambda rope: rope["rope_type"],
 )
 def test_frequencies_follow_each_requests_own_length(rope):
-    rope = rope | {"rope_theta": 100.0}
+    rope = rope | {"rope_theta": 100.0, "factor": 4.0}
     oracle = Oracle(small_config("youtu", max_position_embeddings=16, rope_parameters=rope))
     hiddens = [oracle.hidden(tokens) for tokens in (16, 17, 40)]
     outs = Batch(oracle.layer(torch.float32, max_context=64), hiddens).step(16, 17, 40)

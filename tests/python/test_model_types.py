@@ -91,7 +91,7 @@ def assert_describes(model, config):
 
 @pytest.mark.parametrize("architecture", TYPES)
 def test_reads_configs_as_transformers_does(architecture, tmp_path):
-    require(architecture)
+    pytest.importorskip("transformers", "5.27")
     for fields in ({}, PUBLISHED.get(architecture, {"rope_theta": 500000})):
         (tmp_path / "config.json").write_text(json.dumps({"model_type": architecture} | fields))
         config = transformers.AutoConfig.from_pretrained(tmp_path)

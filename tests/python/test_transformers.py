@@ -90,7 +90,12 @@ def test_fields_that_transformers_ignores_change_nothing(architecture, overrides
     [
         {"rope_type": "default"},
         {"rope_type": "dynamic", "factor": 4.0},
-        {"rope_type": "longrope", "short_factor": [1.0] * 32, "long_factor": [3.0] * 32},
+        {
+            "rope_type": "longrope",
+            "factor": 2.0,
+            "short_factor": [1.0] * 32,
+            "long_factor": [3.0] * 32,
+        },
     ],
     ids=lambda rope: rope["rope_type"],
 )
@@ -133,6 +138,7 @@ def test_copies_are_patched_and_independent():
 
 
 def test_continuous_batching_gives_the_same_tokens():
+    pytest.importorskip("transformers", "5.27")
     prompts = [PROMPTS[0].tolist(), PROMPTS[1, :5].tolist()]
     options = {
         "generation_config": transformers.GenerationConfig(max_new_tokens=3, eos_token_id=-1),
@@ -263,6 +269,18 @@ def test_keeps_the_weights_and_their_names():
     before = {name: weight.data_ptr() for name, weight in model.state_dict().items()}
     after = patch(model, max_tokens=64).state_dict()
     assert {name: weight.data_ptr() for name, weight in after.items()} == before
+
+
+def test_refuses_what_would_differ_from_the_unpatched_model(monkeypatch):
+    with pytest.raises(lt.Error, match="latent_dim comes from the model"):
+        both(latent_dim=256)
+    crossed = {"no_rope_layers": [1] * 4, "kv_source_layers": [0, 1, 0, 1]}
+    with pytest.raises(lt.Error, match="transformers gives it that of layer 1"):
+        both("mistral_large4", crossed)
+    model = build("hy_v4")
+    monkeypatch.setattr("latentia.integrations.transformers.transformers.__version__", "5.17.0")
+    with pytest.raises(lt.Error, match=r"hy_v4 needs transformers 5\.27"):
+        patch(model)
 
 
 def test_refuses_other_models():

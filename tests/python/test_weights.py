@@ -166,7 +166,8 @@ def test_a_patched_model_calls_its_fp8_modules(device, monkeypatch):
     """transformers downloads its FP8 products, so an exact one stands in for them."""
 
     def product(module, values):
-        return values @ dequantised(module.weight, module.weight_scale_inv).to(values.dtype).T
+        weight = dequantised(module.weight, module.weight_scale_inv)
+        return nn.functional.linear(values, weight.to(values.dtype))
 
     monkeypatch.setattr(finegrained_fp8.FP8Linear, "forward", product)
     dtype, limit = (

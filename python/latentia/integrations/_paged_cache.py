@@ -75,6 +75,8 @@ class PagedLayer(CacheLayerMixin):
     def get_max_length(self) -> int:
         return -1
 
+    get_max_cache_shape = get_max_length  # Its name in transformers 5.0.
+
     def crop(self, tokens_to_remove: int) -> None:
         # A negative count is removed. Older releases of transformers pass the length to keep.
         mask = self.mask[:, : tokens_to_remove or None]

@@ -94,7 +94,9 @@ class Steps:
     def _new_step(self, config: Config, device: torch.device) -> Step:
         indexer = None
         if self.model.indexer_layers:
-            indexer = Indexer(self.model.indexer_config(config), device)
+            # A kernel's name, such as portable_decode_32, says nothing about the indexer.
+            backend = "auto" if "_" in self.backend else self.backend
+            indexer = Indexer(self.model.indexer_config(config), device, backend=backend)
         return Step(Attention(config, device, backend=self.backend), indexer=indexer)
 
 

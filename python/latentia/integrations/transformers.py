@@ -5,6 +5,7 @@ import inspect
 from typing import Any, TypeVar
 
 import torch
+import transformers
 from torch import Tensor, nn
 from transformers import DynamicCache, PreTrainedConfig, PreTrainedModel
 
@@ -50,6 +51,23 @@ MODEL_TYPES = (
     "youtu",
 )
 
+# The oldest release of transformers whose code for a type is known to be what `Model` describes.
+# That code does change: 5.17 pairs the rotary channels of hy_v4 differently.
+_OLDEST_RELEASES = {
+    (5, 0): ("axk1", "deepseek_v2", "deepseek_v3", "glm4_moe_lite", "minicpm3", "youtu"),
+    (5, 17): (
+        "axk2",
+        "deepseek_v32",
+        "glm_moe_dsa",
+        "kimi_k25",
+        "kimi_linear",
+        "longcat_flash",
+        "mistral4",
+    ),
+    (5, 27): MODEL_TYPES,
+}
+_MODELS_OWN_FIELDS = ("heads", "latent_dim", "rope_dim", "nope_dim", "value_dim", "softmax_scale")
+
 _Model = TypeVar("_Model", bound=PreTrainedModel)
 
 
@@ -67,10 +85,10 @@ def patch(model: _Model, *, backend: str = "auto", **limits: Any) -> _Model:
         raise Error("the model has its own attention code; load it without trust_remote_code")
     sizes = _read_config(decoder.config)
     dtype = decoder.dtype
-    if (limits.get("dtype", dtype), limits.get("heads", sizes.heads)) != (dtype, sizes.heads):
-        raise Error("dtype and heads come from the model; they cannot be overridden")
-    if "softmax_scale" in limits:
-        raise Error("softmax_scale comes from the model; set its attention modules' scaling")
+    own = {name: getattr(sizes, name) for name in _MODELS_OWN_FIELDS} | {"dtype": dtype}
+    for name, value in own.items():
+        if limits.get(name, value) != value:
+            raise Error(f"{name} comes from the model; it cannot be overridden")
     if limits.get("cache_format") == "fp8":
         raise Error("cache_format is 'fp8', which needs a scale for each layer; use 'fp8_block'")
     steps = (WindowSteps if sizes.window else Steps)(sizes, backend, {"max_tokens": 2048} | limits)
@@ -78,8 +96,8 @@ def patch(model: _Model, *, backend: str = "auto", **limits: Any) -> _Model:
     # All are checked before any is changed, so that a refusal leaves the model as it was.
     for module in modules:
         _check_attention(module, sizes)
-    if (kind := decoder.config.model_type).removesuffix("_text") not in MODEL_TYPES:
-        raise Error(f"{kind}'s attention code may do more than its config and weights show")
+    if reason := _why_unknown(decoder.config.model_type.removesuffix("_text")):
+        raise Error(reason)
     for module in modules:
         output = module.o_b_proj if sizes.window else module.o_proj
         device = next(output.parameters(), torch.empty(0, device="meta")).device
@@ -114,6 +132,15 @@ def _find_decoder(model: nn.Module) -> Any:
     raise Error(f"the model has {len(decoders)} decoders with MLA layers; patch one at a time")
 
 
+def _why_unknown(kind: str) -> str | None:
+    oldest = next((release for release, kinds in _OLDEST_RELEASES.items() if kind in kinds), None)
+    if oldest is None:
+        return f"{kind}'s attention code may do more than its config and weights show"
+    if tuple(map(int, transformers.__version__.split(".")[:2])) < oldest:
+        return f"{kind} needs transformers {oldest[0]}.{oldest[1]}, not {transformers.__version__}"
+    return None
+
+
 def _read_config(config: PreTrainedConfig) -> Model:
     """Only what this type's code reads counts, so that the results are the unpatched model's."""
     given, known = config.to_dict(), type(config)().to_dict()
@@ -126,7 +153,22 @@ def _read_config(config: PreTrainedConfig) -> Model:
     model = Model.from_config(fields)
     if model.layer_refusal:
         raise Error(f"{model.name}'s attention is not supported: {model.layer_refusal}")
+    _check_cache_sources(model)
     return model
+
+
+def _check_cache_sources(model: Model) -> None:
+    """transformers keeps one shared cache for layers that rotate, and one for those that do not."""
+    latest = {}
+    for layer, source in enumerate(model.cache_sources):
+        kind = layer in model.layers_without_rope
+        if layer in model.cache_sources[layer + 1 :]:
+            latest[kind] = layer
+        if source != layer and source != latest[kind]:
+            raise Error(
+                f"kv_source_layers gives layer {layer} the cache of layer {source}, "
+                f"but transformers gives it that of layer {latest[kind]}"
+            )
 
 
 def _check_attention(module: Any, model: Model) -> None:
