@@ -38,6 +38,10 @@ void require_mla(const Fields& fields, const std::string& model_type) {
     throw Error(model_type + " is not supported: some of its layers use windows");
   }
   const std::string name = model_type.empty() ? "this model" : model_type;
+  if (fields.has("hybrid_mla_kv_lora_rank")) {
+    throw Error(name +
+                " is not supported: its layers differ in their sizes (hybrid_mla_kv_lora_rank)");
+  }
   if (!fields.flag_or("use_mla", true)) {
     throw Error("use_mla is false, so " + name + " does not use MLA");
   }
@@ -64,6 +68,22 @@ void read_sizes(const Fields& fields, const Family& family, Model& model) {
   if (model.hidden_size == 0) model.layer_refusal = "its config has no hidden_size";
 }
 
+// Kimi, Hunyuan and Bailing each have their own fields for the gate.
+OutputGate read_gate(const Fields& fields, const Family& family) {
+  const OutputGate usual = family.gate == OutputGate::none ? OutputGate::channel : family.gate;
+  const char* const bailings_key = "gated_attention_proj_granularity_type";
+  const char* const key = fields.has(bailings_key) ? bailings_key : "gating_type";
+  const bool implied = family.gate != OutputGate::none || fields.has(bailings_key);
+  if (!fields.flag_or("gated_mla", fields.flag_or("mla_use_output_gate", implied))) {
+    return OutputGate::none;
+  }
+  if (!fields.has(key)) return usual;
+  const std::string kind = fields.text_or(key, "");
+  if (kind == "headwise" || kind == "head_wise") return OutputGate::head;
+  if (kind == "elementwise" || kind == "element_wise") return OutputGate::channel;
+  fields.refuse(key, "headwise, head_wise, elementwise or element_wise");
+}
+
 void read_parts(const Fields& fields, const Family& family, Model& model) {
   // The norms inside attention ignore rms_norm_eps in most families.
   model.norm_epsilon =
@@ -81,11 +101,8 @@ void read_parts(const Fields& fields, const Family& family, Model& model) {
     model.latent_scale = std::sqrt(hidden / model.latent_dim);
   }
   model.learned_query_scaling = fields.flag_or("ssmax_scaling", family.learns_position_scales);
-  model.sinks = family.sinks;
-  model.output_gate = family.gate;
-  if (family.gate == OutputGate::none && fields.flag_or("mla_use_output_gate", false)) {
-    model.output_gate = OutputGate::channel;
-  }
+  model.sinks = fields.flag_or("learnable_sink", family.sinks);
+  model.output_gate = read_gate(fields, family);
   if (model.output_gate != OutputGate::none) model.gate_projection = family.gate_projection;
   if (model.output_gate == OutputGate::query && model.q_lora_rank == 0) {
     model.layer_refusal = "its gate reads the query's latent, but it has no q_lora_rank";
@@ -107,6 +124,14 @@ void refuse_missing_parts(const Fields& fields, Model& model) {
   };
   for (const auto [key, reason] : kParts) {
     if (fields.number_or(key, 0) > 0) model.layer_refusal = std::string(reason) + " (" + key + ")";
+  }
+  constexpr std::array kSwitchedParts{
+      Part{"attn_post_proj_norm", "it normalises the output projection's result"},
+      Part{"gated_attention", "it has GigaChat's gate"},
+      Part{"use_mla_scaling_factor", "it has GigaChat's rescaling of the latents"},
+  };
+  for (const auto [key, reason] : kSwitchedParts) {
+    if (fields.flag_or(key, false)) model.layer_refusal = std::string(reason) + " (" + key + ")";
   }
   if (model.window == 0 && fields.has("sliding_window") && fields.at("sliding_window") > 0 &&
       !fields.has("layer_types") && fields.flag_or("use_sliding_window", true)) {

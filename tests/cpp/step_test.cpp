@@ -51,6 +51,20 @@ TEST(StepPlan, DoesNotAddLaunchesForATinyGain) {
             (Forms{Form::absorbed, Form::absorbed}));
 }
 
+TEST(StepPlan, GivesRequestsPastTopKToTheIndexer) {
+  StepOptions options;
+  options.form = Form::expanded;
+  options.top_k = 8;
+  const StepPlan plan = plan_step(deepseek(), options, Lengths{2, 1, 0, 3}, Lengths{9, 8, 50, 20});
+  using Values = std::vector<std::int32_t>;
+  EXPECT_EQ(plan.forms, (Forms{Form::sparse, Form::expanded, Form::expanded, Form::sparse}));
+  EXPECT_EQ(plan.expanded_rows, Values{2});
+  EXPECT_EQ(plan.sparse_rows, (Values{0, 1, 3, 4, 5}));
+  EXPECT_EQ(plan.sparse_q_indptr, (Values{0, 2, 2, 2, 5}));
+  EXPECT_EQ(plan.sparse_kv_lens, (Values{9, 0, 0, 20}));
+  EXPECT_EQ(plan.sparse_max_q_len, 3);
+}
+
 // Counts how often each key of each request is attended, checking each chunk on the way.
 std::vector<std::vector<int>> count_visits(const StepPlan& plan, const Lengths& q_lens,
                                            const Lengths& kv_lens, int chunk_tokens) {

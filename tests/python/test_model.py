@@ -91,6 +91,8 @@ def test_hybrid_draft_and_indexer_layers_are_counted_apart():
     ("changes", "message"),
     [
         ({"kv_lora_rank": None, "model_type": "llama"}, "no kv_lora_rank, so llama does not"),
+        ({"hybrid_mla_kv_lora_rank": 512}, "differ in their sizes"),
+        ({"gated_mla": True, "gating_type": "rows"}, 'gating_type is "rows"'),
         ({"v_head_dim": None}, "v_head_dim is missing"),
         ({"num_attention_heads": "4"}, 'num_attention_heads is "4"; it must be a whole number'),
         ({"num_hidden_layers": 10**30}, "num_hidden_layers is 1e"),
@@ -205,6 +207,13 @@ def test_what_a_model_type_implies():
     assert read(model_type="minicpm3", rope_interleave=True).rotary_style == "half_split"
 
 
+def test_publishers_fields_for_gates_and_sinks():
+    bare = read(model_type="hy_v4", gated_mla=False, gating_type="headwise", learnable_sink=False)
+    assert (bare.output_gate, bare.sinks) == ("none", False)
+    assert read(model_type="hy_v4", gating_type="headwise").output_gate == "head"
+    assert read(gated_attention_proj_granularity_type="element_wise").output_gate == "channel"
+
+
 def test_a_config_that_leaves_its_sizes_to_its_family():
     language = {"model_type": "deepseek_v2", "num_attention_heads": 16, "q_lora_rank": None}
     model = lt.Model.from_config({"model_type": "deepseek_vl_v2", "language_config": language})
@@ -238,6 +247,9 @@ def test_pooled_keys_and_shared_caches_are_sized_as_such():
         {"attn_logit_softcapping": 50.0},
         {"param_sink_number": 128},
         {"is_causal": False},
+        {"attn_post_proj_norm": True},
+        {"gated_attention": True},
+        {"use_mla_scaling_factor": True},
         {"partial_rotary_factor": 0.5},
         {"index_topk": 2048},
         {"dsa_config": {"index_head_dim": 64, "index_num_heads": 16, "index_topk": 2048}},

@@ -90,6 +90,17 @@ def test_a_patched_model_follows_its_modules():
         assert relative_error(model(TOKENS).logits, expected) < FLOAT32_ERROR
 
 
+def test_a_float32_layer_runs_under_autocast():
+    oracle = Oracle(small_config("deepseek_v3"))
+    hidden = oracle.hidden(12)
+    for dtype in (torch.float32, torch.bfloat16):
+        batch = Batch(oracle.layer(dtype).float(), [hidden])
+        with torch.autocast("cpu", torch.bfloat16):
+            out = batch.step(12)
+        assert out.dtype == torch.bfloat16
+        oracle.assert_agrees(hidden, out)
+
+
 def test_what_cannot_be_followed_is_refused():
     model = patch(build("deepseek_v32"), max_tokens=64)
     attention = model.model.layers[0].self_attn
