@@ -26,6 +26,7 @@ Registry collect_kernels() {
   Registry registry;
 #ifdef LATENTIA_WITH_HOPPER
   add(registry.kernels, hopper_decode_entries());
+  add(registry.kernels, hopper_sparse_entries());
   add(registry.kernels, hopper_prefill_entries());
 #endif
 

@@ -224,27 +224,36 @@ TEST_F(DecodePlan, SparsePiecesCoverEveryListOnce) {
                         .max_tokens = 1 + up_to_power(8),
                         .batch_invariant = round % 4 == 0};
     const int top_k = up_to_power(12);
-    std::vector<std::int32_t> lists(static_cast<std::size_t>(config.max_tokens) * top_k);
-    const SparsePlan plan({}, shape, config,
-                          dense_view(lists.data(), DType::int32, {}, {config.max_tokens, top_k}));
-    std::vector<Piece> pieces;
+    const SparsePlan plan(shape, config.heads, config.max_tokens, top_k, !config.batch_invariant);
+    const auto keys_of = [&](int token) {
+      return token % 3 == 0 ? token * 37 % (top_k + 1) : top_k;
+    };
+    std::vector<bool> is_taken(SparsePlan::most_partial_rows(shape, config.heads));
+    int split_pieces = 0;
     Coverage coverage;
-    for (int index = 0; index < plan.threads(); ++index) {
-      const Piece piece = plan.piece_at(index);
-      if (piece.rows == 0) continue;
-      ASSERT_TRUE(index < shape.partitions || plan.piece_at(index - shape.partitions).rows > 0)
-          << "a partition's list stops at its first gap";
-      ASSERT_TRUE(piece.parts == 1 || index - plan.whole_units < plan.split_pieces());
-      ASSERT_TRUE(piece.parts == 1 || !config.batch_invariant);
-      ASSERT_EQ(piece.table, lists.data() + piece.first_row / config.heads * top_k);
-      pieces.push_back(piece);
-      for (int row = 0; row < piece.rows; ++row) {
-        coverage[piece.first_row + row].emplace(piece.key_begin, piece.key_end);
+    for (int partition = 0; partition < shape.partitions; ++partition) {
+      for (int step = plan.has_piece(0, partition) ? 0 : Piece::kNone; step != Piece::kNone;) {
+        Piece piece = plan.piece_at(step, partition);
+        plan.fit(piece, keys_of(piece.request));
+        ASSERT_TRUE(piece.parts == 1 || !config.batch_invariant);
+        split_pieces += piece.parts > 1 ? 1 : 0;
+        for (int row = 0; row < piece.rows; ++row) {
+          coverage[piece.first_row + row].emplace(piece.key_begin, piece.key_end);
+          if (piece.parts == 1) continue;
+          ASSERT_FALSE(is_taken.at(piece.partial_of(row)));
+          is_taken[piece.partial_of(row)] = true;
+        }
+        step = piece.next;
       }
     }
-    expect_to_fit(pieces, PlanScratch(sparse_limits(config, shape), shape), config);
+    for (int index = 0; index < plan.line_pieces(); ++index) {
+      split_pieces -= plan.line_piece(index).rows > 0 ? 1 : 0;
+    }
+    EXPECT_EQ(split_pieces, 0) << "the merge meets each part once";
     ASSERT_EQ(std::ssize(coverage), config.max_tokens * config.heads);
-    for (const auto& [row, ranges] : coverage) ASSERT_EQ(covered_keys(ranges), top_k);
+    for (const auto& [row, ranges] : coverage) {
+      ASSERT_EQ(covered_keys(ranges), keys_of(row / config.heads));
+    }
   }
 }
 

@@ -1,1 +1,1 @@
-latentia_cuda_sources(cuda compressor.cu decode_planner.cu ops.cu)
+latentia_cuda_sources(cuda compressor.cu decode_planner.cu ops.cu sparse_planner.cu)

@@ -3,7 +3,6 @@
 #include "backends/cuda/decode_planner.cuh"
 #include "backends/cuda/plan/plan_kernel.cuh"
 #include "backends/cuda/plan/scratch.hpp"
-#include "backends/cuda/plan/sparse_plan_kernel.cuh"
 #include "backends/cuda/ptx/launch.cuh"
 #include "backends/cuda/split_merge.cuh"
 
@@ -16,12 +15,56 @@ __global__ void __launch_bounds__(BlockPlanner::kThreads)
   BlockPlanner(params, shared).run();
 }
 
-__global__ void __launch_bounds__(SparsePlan::kThreads)
-    plan_sparse_pieces(const __grid_constant__ SparsePlan plan) {
-  fetch_parameters(plan);
-  wait_for_previous_kernel();
+// A warp to a row.
+__device__ inline void write_empty_tokens(const DecodeParams& params, int begin, int end) {
+  if (begin >= end) return;
+  constexpr int kWarps = kMergeCrewThreads / kWarpThreads;
+  const int lane = lane_index();
+  const int chunks = params.output.columns * kElementBytes / sizeof(uint4);
+  const int end_row = min(end, params.output.tokens) * params.output.heads.value();
+  const int warp = ((threadIdx.y * gridDim.y + blockIdx.y) * gridDim.x + blockIdx.x) * kWarps +
+                   threadIdx.x / kWarpThreads;
+#pragma unroll 1
+  for (int row = begin * params.output.heads.value() + warp; row < end_row;
+       row += gridDim.x * gridDim.y * blockDim.y * kWarps) {
+#pragma unroll 1
+    for (int chunk = lane; chunk < chunks; chunk += kWarpThreads) {
+      reinterpret_cast<uint4*>(params.output.out.row(row, params.output.heads))[chunk] = {};
+    }
+    if (lane == 0) params.output.write_whole_lse(row, -kInfinity);
+  }
+}
+
+template <class Element>
+__global__ void __launch_bounds__(kMergeCrews* kMergeCrewThreads, 1)
+    merge_splits(const __grid_constant__ ParamsWith<PagedWork> all) {
+  const DecodeParams& params = all.decode;
+  const PlanView& plan = all.work.plan;
+  __shared__ typename SlabMerge<Element, false>::Shared shared[kMergeCrews];
+  int index = first_merge_task();
+  const int stride = merge_task_stride();
   let_next_kernel_start();
-  write_sparse_piece(plan, static_cast<int>(blockIdx.x * blockDim.x + threadIdx.x));
+  fetch_parameters(all);
+  wait_for_previous_kernel();
+  // Read beside the header, not after it.
+  SplitPiece piece = plan.split_pieces[min(index, plan.split_capacity - 1)];
+  // The crew's later pieces, into L1.
+  if (const int later = index + (threadIdx.x + 1) * stride;
+      threadIdx.x < 8 && later < plan.split_capacity) {
+    asm volatile("prefetch.global.L1 [%0];" ::"l"(plan.split_pieces + later));
+  }
+  PlanHeader header = *plan.header;
+  if (header.signature != plan.signature) {
+    if (threadIdx.x == 0) report(all.work.keys.fault, FaultKind::stale_plan, 0, 0);
+    header = {};
+  }
+  while (index < header.split_pieces) {
+    SlabMerge<Element, false>(params, piece, blockIdx.x * kMergeSlabRows).run(shared[threadIdx.y]);
+    index += stride;
+    if (index < header.split_pieces) piece = plan.split_pieces[index];
+  }
+  write_empty_tokens(params, 0, header.first_token);
+  write_empty_tokens(params, header.end_token, params.output.tokens);
 }
 
 template <class Value>
@@ -38,42 +81,6 @@ PlanView plan_view(std::byte* scratch, const WorkShape& shape, const PlanScratch
           shape.signature()};
 }
 
-RowTensor row_tensor(const TensorView& view) {
-  const std::int64_t bytes = element_bytes(view.dtype);
-  return {static_cast<std::byte*>(view.data), view.strides[0] * bytes, view.strides[1] * bytes};
-}
-
-DecodeParams decode_params(const KernelContext& context, const WorkShape& shape,
-                           const PlanScratch& layout, const DecodeArgs& args) {
-  const Config& config = context.config;
-  const Divisor heads(config.heads);
-  const Divisor page_size(args.cache.page_size);
-  return {.plan = plan_view(context.scratch, shape, layout),
-          .fault = context.fault,
-          .keys = {.cache = args.cache.data,
-                   .page_bytes = args.cache.page_bytes,
-                   .key_bytes = args.cache.token_bytes,
-                   .fault = context.fault,
-                   .page_size = page_size,
-                   .entry_keys = page_size,
-                   .pages = args.cache.pages},
-          .mask = {.heads = heads},
-          .products = {.q_latent = row_tensor(args.q_latent),
-                       .q_rope = row_tensor(args.q_rope),
-                       .cache_scale = args.cache.scale,
-                       .heads = heads,
-                       .format = config.cache_format,
-                       .rope_dim = config.rope_dim,
-                       .scale_log2 = static_cast<float>(config.softmax_scale * kLog2OfE)},
-          .output = {.out = row_tensor(args.out),
-                     .lse = row_tensor(args.lse),
-                     .partial_out = at<std::byte>(context.scratch, layout.partial_out),
-                     .partial_lse = at<float>(context.scratch, layout.partial_lse),
-                     .heads = heads,
-                     .tokens = static_cast<int>(args.q_latent.shape[0]),
-                     .columns = config.latent_dim}};
-}
-
 auto merge_kernel(DType dtype) {
   return dtype == DType::bfloat16 ? merge_splits<__nv_bfloat16> : merge_splits<__half>;
 }
@@ -84,14 +91,9 @@ std::size_t DecodePlanner::scratch_bytes(const Config& config, const WorkShape& 
   return PlanScratch(config, shape).bytes;
 }
 
-std::size_t DecodePlanner::sparse_scratch_bytes(const Config& config, const WorkShape& shape) {
-  return PlanScratch(sparse_limits(config, shape), shape).bytes;
-}
-
 DecodePlanner::DecodePlanner(const KernelContext& context, const WorkShape& shape)
     : context_(context), shape_(shape) {
   load_kernel(plan_pieces);
-  load_kernel(plan_sparse_pieces);
   load_kernel(merge_kernel(context.config.dtype));
 }
 
@@ -128,37 +130,26 @@ void DecodePlanner::plan(const Batch& batch, Stream stream) const {
          params, stream);
 }
 
-DecodeParams DecodePlanner::params(const Batch& batch, const DecodeArgs& args) const {
-  DecodeParams params = decode_params(context_, shape_, PlanScratch(context_.config, shape_), args);
+ParamsWith<PagedWork> DecodePlanner::params(const Batch& batch, const DecodeArgs& args) const {
+  const PlanScratch layout(context_.config, shape_);
+  DecodeParams decode = DecodeParams::of(context_.config, args);
+  decode.output.partial_out = at<std::byte>(context_.scratch, layout.partial_out);
+  decode.output.partial_lse = at<float>(context_.scratch, layout.partial_lse);
   if (batch.tree_mask.data != nullptr) {
-    params.mask.tree_mask = static_cast<const KeySet*>(batch.tree_mask.data);
-    params.mask.tree_tokens = static_cast<int>(batch.tree_mask.shape[0]);
+    decode.mask.tree_mask = static_cast<const KeySet*>(batch.tree_mask.data);
+    decode.mask.tree_tokens = static_cast<int>(batch.tree_mask.shape[0]);
   }
-  return params;
+  const PagedKeys keys{.cache = args.cache.data,
+                       .page_bytes = args.cache.page_bytes,
+                       .key_bytes = args.cache.token_bytes,
+                       .fault = context_.fault,
+                       .page_size = Divisor(args.cache.page_size),
+                       .pages = args.cache.pages};
+  return {decode, {plan_view(context_.scratch, shape_, layout), keys}};
 }
 
-DecodeParams DecodePlanner::plan_sparse(const SparseArgs& args, Stream stream) const {
-  const PlanScratch layout(sparse_limits(context_.config, shape_), shape_);
-  DecodeParams params = decode_params(context_, shape_, layout, args.decode);
-  params.keys.entry_keys = Divisor(1);
-  params.keys.is_sparse = true;
-  const SparsePlan plan(params.plan, shape_, context_.config, args.lists[0].indices);
-  launch(plan_sparse_pieces,
-         {.blocks = static_cast<unsigned>(ceil_div(plan.threads(), SparsePlan::kThreads)),
-          .threads = SparsePlan::kThreads,
-          .start_early = can_start_early(context_.device)},
-         plan, stream);
-  return params;
-}
-
-void DecodePlanner::finish(const DecodeParams& params, Stream stream) const {
-  const int slabs = ceil_div(shape_.unit_rows, kMergeSlabRows);
-  const int pieces = std::max(context_.device.multiprocessors / slabs, 1);
-  launch(merge_kernel(context_.config.dtype),
-         {.blocks = dim3(slabs, pieces),
-          .threads = dim3(kMergeCrewThreads, kMergeCrews),
-          .start_early = can_start_early(context_.device)},
-         params, stream);
+void DecodePlanner::finish(const ParamsWith<PagedWork>& params, Stream stream) const {
+  launch(merge_kernel(context_.config.dtype), merge_shape(shape_, context_.device), params, stream);
 }
 
 }  // namespace latentia::detail::gpu

@@ -11,6 +11,7 @@
 #pragma once
 
 #include "backends/cuda/decode_params.cuh"
+#include "backends/cuda/ptx/launch.cuh"
 
 namespace latentia::detail::gpu {
 
@@ -18,7 +19,8 @@ constexpr int kMergeCrewThreads = 128;
 constexpr int kMergeCrews = 4;
 constexpr int kMergeSlabRows = 16;
 
-template <class Element>
+// Only sparse attention has sinks and max_logits.
+template <class Element, bool kIsSparse>
 class SlabMerge {
   static constexpr int kLineValues = 64;
   static constexpr int kLaneValues = 8;
@@ -144,7 +146,7 @@ class SlabMerge {
       float total = 0;
       for (const float lse : lses[row]) highest = fmaxf(highest, lse);
       for (float& factor : lses[row]) total += factor = weight(factor, highest);
-      const float scale = reciprocal_or_zero(total);
+      const float scale = normaliser(own, highest, total);
 #pragma unroll
       for (int i = 0; i < 2; ++i) {
         Values values;
@@ -233,7 +235,7 @@ class SlabMerge {
     if (sharers > kWarpTeams)
       return join_warps(sum, line, own_line < end, sharers / kWarpTeams, shared);
     if (first != 0 || own_line >= end) return;
-    out_row(row)[chunk] = sum.values.rounded(reciprocal_or_zero(sum.total));
+    out_row(row)[chunk] = sum.values.rounded(normaliser(row, sum.highest, sum.total));
     if (chunk == 0) write_lse(row, sum.highest, sum.total);
   }
 
@@ -267,8 +269,8 @@ class SlabMerge {
       total += factor * weights[i].y;
       pair = {pair.x + factor * values[i].x, pair.y + factor * values[i].y};
     }
-    const float scale = reciprocal_or_zero(total);
     const int row = line >> row_shift_;
+    const float scale = normaliser(row, highest, total);
     reinterpret_cast<std::uint32_t*>(out_row(row))[column_of(line) * kWarpThreads + thread_lane()] =
         pack_pair<Element>(pair.x * scale, pair.y * scale);
     if (column_of(line) == 0) write_lse(row, highest, total);
@@ -278,9 +280,21 @@ class SlabMerge {
     return reinterpret_cast<uint4*>(params_.output.out.row(first_row_ + row, params_.output.heads));
   }
 
+  __device__ float normaliser(int row, float highest, float total) const {
+    if constexpr (!kIsSparse) return reciprocal_or_zero(total);
+    return reciprocal_or_zero(total) *
+           params_.output.whole_sink_factor(first_row_ + row, highest + __logf(total));
+  }
+
   __device__ void write_lse(int row, float highest, float total) const {
-    *reinterpret_cast<float*>(params_.output.lse.row(first_row_ + row, params_.output.heads)) =
-        highest + __logf(total);
+    const Output& output = params_.output;
+    output.write_whole_lse(first_row_ + row, highest + __logf(total));
+    if (!kIsSparse || !output.has_max_logits()) return;
+    const float* parts = output.partial_max_logits + partial_row_ + row * parts_;
+    float largest = -kInfinity;
+#pragma unroll 4
+    for (int part = 0; part < parts_; ++part) largest = fmaxf(largest, parts[part]);
+    *reinterpret_cast<float*>(output.max_logits.row(first_row_ + row, output.heads)) = largest;
   }
 
   const DecodeParams& params_;
@@ -292,57 +306,19 @@ class SlabMerge {
   const int row_shift_;  // From rows to lines.
 };
 
-// A warp to a row.
-__device__ inline void write_empty_tokens(const DecodeParams& params, int begin, int end) {
-  if (begin >= end) return;
-  constexpr int kWarps = kMergeCrewThreads / kWarpThreads;
-  const int lane = lane_index();
-  const int chunks = params.output.columns * kElementBytes / sizeof(uint4);
-  const int end_row = min(end, params.output.tokens) * params.output.heads.value();
-  const int warp = ((threadIdx.y * gridDim.y + blockIdx.y) * gridDim.x + blockIdx.x) * kWarps +
-                   threadIdx.x / kWarpThreads;
-#pragma unroll 1
-  for (int row = begin * params.output.heads.value() + warp; row < end_row;
-       row += gridDim.x * gridDim.y * blockDim.y * kWarps) {
-#pragma unroll 1
-    for (int chunk = lane; chunk < chunks; chunk += kWarpThreads) {
-      reinterpret_cast<uint4*>(params.output.out.row(row, params.output.heads))[chunk] = {};
-    }
-    if (lane == 0)
-      *reinterpret_cast<float*>(params.output.lse.row(row, params.output.heads)) = -kInfinity;
-  }
-}
-
 // The grid is slabs x pieces, and a block is threads x crews. Every first crew has a piece before
 // any second one.
-template <class Element>
-__global__ void __launch_bounds__(kMergeCrews* kMergeCrewThreads, 1)
-    merge_splits(const __grid_constant__ DecodeParams params) {
-  __shared__ typename SlabMerge<Element>::Shared shared[kMergeCrews];
-  int index = warp_uniform(threadIdx.y * gridDim.y + blockIdx.y);
-  const int stride = blockDim.y * gridDim.y;
-  let_next_kernel_start();
-  fetch_parameters(params);
-  wait_for_previous_kernel();
-  // Read beside the header, not after it.
-  SplitPiece piece = params.plan.split_pieces[min(index, params.plan.split_capacity - 1)];
-  // The crew's later pieces, into L1.
-  if (const int later = index + (threadIdx.x + 1) * stride;
-      threadIdx.x < 8 && later < params.plan.split_capacity) {
-    asm volatile("prefetch.global.L1 [%0];" ::"l"(params.plan.split_pieces + later));
-  }
-  PlanHeader header = *params.plan.header;
-  if (header.signature != params.plan.signature) {
-    if (threadIdx.x == 0) report(params.fault, FaultKind::stale_plan, 0, 0);
-    header = {};
-  }
-  while (index < header.split_pieces) {
-    SlabMerge<Element>(params, piece, blockIdx.x * kMergeSlabRows).run(shared[threadIdx.y]);
-    index += stride;
-    if (index < header.split_pieces) piece = params.plan.split_pieces[index];
-  }
-  write_empty_tokens(params, 0, header.first_token);
-  write_empty_tokens(params, header.end_token, params.output.tokens);
+inline LaunchShape merge_shape(const WorkShape& shape, const DeviceInfo& device) {
+  const int slabs = ceil_div(shape.unit_rows, kMergeSlabRows);
+  return {.blocks = dim3(slabs, std::max(device.multiprocessors / slabs, 1)),
+          .threads = dim3(kMergeCrewThreads, kMergeCrews),
+          .start_early = can_start_early(device)};
 }
+
+__device__ inline int first_merge_task() {
+  return warp_uniform(static_cast<int>(threadIdx.y * gridDim.y + blockIdx.y));
+}
+
+__device__ inline int merge_task_stride() { return static_cast<int>(blockDim.y * gridDim.y); }
 
 }  // namespace latentia::detail::gpu

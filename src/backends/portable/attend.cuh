@@ -4,6 +4,8 @@
 // l / 4 (its half 0) and l / 4 + 8 (its half 1). The four lanes that share rows are a quad.
 #pragma once
 
+#include "backends/cuda/ptx/stash.cuh"
+#include "backends/cuda/ptx/weight_range.cuh"
 #include "backends/portable/tile.cuh"
 
 namespace latentia::detail::gpu::portable {
@@ -140,15 +142,20 @@ struct Product {
 };
 
 // The running softmax of 16 rows, with their weighted sums of `kColumns` value columns.
-template <class Element, int kColumns>
+template <class Element, int kColumns, int kKeys>
 struct RunningSoftmax {
+  // The caller holds it apart, so that nothing else goes to local memory with it.
+  using OwnStash = Stash<kColumns / 2, 2, kKeys>;
+  using Range = WeightRange<Element, false>;
+
   Product<Element, kColumns> output;
-  float largest[2] = {kLowestMaximum, kLowestMaximum};  // Scaled scores, in base 2.
+  float largest[2] = {kLowestMaximum, kLowestMaximum};  // The references of WeightRange.
   float mass[2] = {};                                   // This lane's share.
 
-  // Turns scores into weights in place. `scale` includes the change to base 2.
-  template <int kKeys>
-  __device__ void weigh(Product<Element, kKeys>& scores, float scale) {
+  // Turns scores into weights in place. `scale` includes the change to base 2, and `steps` counts
+  // the earlier calls.
+  __device__ void weigh(Product<Element, kKeys>& scores, float scale, int steps, OwnStash& stash) {
+    if (steps > 0) stash.take(steps, each_sum());
     float decay[2];
 #pragma unroll
     for (int half = 0; half < 2; ++half) {
@@ -156,7 +163,7 @@ struct RunningSoftmax {
       scores.for_each(half, [&](float score) { peak = fmaxf(peak, score); });
       peak = fmaxf(peak, __shfl_xor_sync(kAllLanes, peak, 1));
       peak = fmaxf(peak, __shfl_xor_sync(kAllLanes, peak, 2));
-      peak = fmaxf(peak * scale, largest[half]);
+      peak = fmaxf(__fmul_rn(peak, scale) - Range::kBias, largest[half]);
       decay[half] = fast_exp2(largest[half] - peak);
       largest[half] = peak;
       float added = 0;
@@ -169,19 +176,43 @@ struct RunningSoftmax {
     if (__any_sync(kAllLanes, decay[0] != 1 || decay[1] != 1)) {
       multiply_output(0, decay[0]);
       multiply_output(1, decay[1]);
+      for (int half = 0; half < 2; ++half) stash.scale(steps, half, decay[half]);
     }
   }
 
-  // Divides a row's output by its mass, multiplies it by `factor` and returns its LSE.
-  __device__ float finish(int half, float factor = 1) {
+  // Call before finish(), with the number of calls to weigh().
+  __device__ void complete(int steps, OwnStash& stash) {
+    stash.give_back(max(steps - 1, 0), each_sum());
+  }
+
+  // In powers of two.
+  [[nodiscard]] __device__ float maximum(int half) const { return largest[half] + Range::kBias; }
+
+  // Divides a row's output by its mass, and returns its LSE.
+  __device__ float finish(int half) {
+    return finish(half, [](float /*lse*/) { return 1.0F; });
+  }
+
+  // The same, and the output is multiplied by `factor_of(lse)`.
+  template <class FactorOf>
+  __device__ float finish(int half, FactorOf factor_of) {
     float total = mass[half];
     total += __shfl_xor_sync(kAllLanes, total, 1);
     total += __shfl_xor_sync(kAllLanes, total, 2);
-    multiply_output(half, factor * reciprocal_or_zero(total));
-    return log_sum(largest[half], total);
+    const float lse = log_sum(largest[half], total);
+    multiply_output(half, factor_of(lse) * reciprocal_or_zero(total));
+    return lse;
   }
 
  private:
+  __device__ auto each_sum() {
+    return [this](auto visit) {
+#pragma unroll
+      for (int chunk = 0; chunk < output.kChunks; ++chunk)
+        visit_sums(output.sums[chunk], visit, 4 * chunk);
+    };
+  }
+
   __device__ void multiply_output(int half, float factor) {
     output.for_each(half, [=](float& value) { value *= factor; });
   }

@@ -4,6 +4,7 @@
 
 #include "backends/cuda/decode_planner.cuh"
 #include "backends/cuda/ptx/launch.cuh"
+#include "backends/cuda/sparse_planner.cuh"
 #include "backends/portable/decode_kernel.cuh"
 #include "backends/portable/kernels.hpp"
 #include "backends/portable/support.hpp"
@@ -12,7 +13,7 @@ namespace latentia::detail {
 namespace gpu::portable {
 namespace {
 
-using Function = void (*)(DecodeParams);
+using Function = void (*)(PortableDecodeParams);
 
 struct Variant {
   int latent, rope;
@@ -30,13 +31,27 @@ const Variant* find_variant(const Config& config) {
   static constexpr std::array kVariants{variant<512, 64>(), variant<256, 64>(), variant<256, 32>(),
                                         variant<512, 0>()};
   for (const Variant& variant : kVariants) {
-    if (variant.latent == config.latent_dim && variant.rope == config.rope_dim) return &variant;
+    if (variant.latent == absorbed_value_dim(config) &&
+        variant.latent + variant.rope == config.latent_dim + config.rope_dim)
+      return &variant;
   }
   return nullptr;
 }
 
 Refusal limits(const Config& config, const DeviceInfo& device) {
   if (auto reason = common_refusal(config, device)) return reason;
+  if (config.rope_in_value) {
+    if (config.latent_dim != kV4Layout.latent.values || config.rope_dim != kV4Layout.rope.values) {
+      return message("(latent_dim, rope_dim) is (", config.latent_dim, ", ", config.rope_dim,
+                     "); with rope_in_value it must be (448, 64)");
+    }
+    if (config.cache_format == CacheFormat::fp8_block) {
+      return "cache_format is 'fp8_block'; with rope_in_value it must be 'native', 'fp8' or "
+             "'fp8_v4'";
+    }
+  } else if (config.cache_format == CacheFormat::fp8_v4) {
+    return "with 'fp8_v4' it needs rope_in_value";
+  }
   if (find_variant(config) != nullptr) return std::nullopt;
   return message("(latent_dim, rope_dim) is (", config.latent_dim, ", ", config.rope_dim,
                  "); it must be (512, 64), (256, 64), (256, 32) or (512, 0)");
@@ -59,12 +74,10 @@ WorkShape work_shape(const Config& config, const DeviceInfo& device, int rows) {
       .piece_cost = kPieceCost};
 }
 
-// What decode and sparse attention have in common: a kernel for `rows` rows, and its planner.
 class Launcher {
  public:
   Launcher(const KernelContext& context, const WorkShape& work)
-      : planner_(context, work),
-        shape_{.blocks = static_cast<unsigned>(work.partitions),
+      : shape_{.blocks = static_cast<unsigned>(work.partitions),
                .threads = decode_threads(work.unit_rows),
                .shared_bytes = shared_bytes(context.config, work.unit_rows),
                .start_early = can_start_early(context.device)} {
@@ -74,61 +87,72 @@ class Launcher {
     load_kernel(kernel_, shared_bytes(context.config, kMostDecodeRows));
   }
 
-  [[nodiscard]] const DecodePlanner& planner() const { return planner_; }
-
-  void attend(const DecodeParams& params, Stream stream) const {
+  void run(const PortableDecodeParams& params, Stream stream) const {
     launch(kernel_, shape_, params, stream);
-    planner_.finish(params, stream);
   }
 
  private:
-  DecodePlanner planner_;
   LaunchShape shape_;
   Function kernel_;
 };
 
 class PortableDecode final : public DecodeKernel {
  public:
-  static constexpr Operation kOperation = Operation::decode;
-  static constexpr FeatureSet kFeatures{Feature::batch_invariant, Feature::tree_mask};
+  static constexpr KernelTraits kTraits{
+      .operation = Operation::decode,
+      .formats = {CacheFormat::native, CacheFormat::fp8, CacheFormat::fp8_block},
+      .features = {Feature::batch_invariant, Feature::tree_mask, Feature::empty_lse}};
   static constexpr auto scratch_bytes = DecodePlanner::scratch_bytes;
 
-  PortableDecode(const KernelContext& context, const WorkShape& work) : launcher_(context, work) {}
+  PortableDecode(const KernelContext& context, const WorkShape& work)
+      : planner_(context, work), launcher_(context, work) {}
 
-  void plan(const Batch& batch, Stream stream) override { launcher_.planner().plan(batch, stream); }
+  void plan(const Batch& batch, Stream stream) override { planner_.plan(batch, stream); }
 
   void decode(const Batch& batch, const DecodeArgs& args, Stream stream) override {
-    launcher_.attend(launcher_.planner().params(batch, args), stream);
+    const ParamsWith<PagedWork> params = planner_.params(batch, args);
+    launcher_.run({.decode = params.decode, .paged = params.work}, stream);
+    planner_.finish(params, stream);
   }
 
  private:
+  DecodePlanner planner_;
   Launcher launcher_;
 };
 
 class PortableSparse final : public SparseKernel {
  public:
-  static constexpr Operation kOperation = Operation::sparse;
-  static constexpr FeatureSet kFeatures{Feature::batch_invariant};
-  static constexpr auto scratch_bytes = DecodePlanner::sparse_scratch_bytes;
+  static constexpr KernelTraits kTraits{
+      .operation = Operation::sparse,
+      .formats = {CacheFormat::native, CacheFormat::fp8, CacheFormat::fp8_block,
+                  CacheFormat::fp8_v4},
+      .features = kSparseFeatures | FeatureSet{Feature::batch_invariant}};
 
-  PortableSparse(const KernelContext& context, const WorkShape& work) : launcher_(context, work) {}
+  static std::size_t scratch_bytes(const Config& config, const WorkShape& work) {
+    return SparsePlanner::scratch_bytes(config, work, config.heads);
+  }
+
+  PortableSparse(const KernelContext& context, const WorkShape& work)
+      : planner_(context, work, context.config.heads), launcher_(context, work) {}
 
   void sparse(const SparseArgs& args, Stream stream) override {
-    launcher_.attend(launcher_.planner().plan_sparse(args, stream), stream);
+    const auto [decode, work] = planner_.params(args);
+    launcher_.run({.decode = decode, .listed = work, .is_sparse = true}, stream);
+    planner_.finish(decode, work.plan, stream);
   }
 
  private:
+  SparsePlanner planner_;
   Launcher launcher_;
 };
 
 template <class Implementation>
 KernelEntry entry(std::string_view name, int rows) {
-  return {.traits = {.name = name,
-                     .backend = "portable",
-                     .operation = Implementation::kOperation,
-                     .formats = {CacheFormat::native, CacheFormat::fp8, CacheFormat::fp8_block},
-                     .features = Implementation::kFeatures,
-                     .tile_rows = rows},
+  KernelTraits traits = Implementation::kTraits;
+  traits.name = name;
+  traits.backend = "portable";
+  traits.tile_rows = rows;
+  return {.traits = traits,
           .limits = limits,
           .scratch_bytes =
               [rows](const Config& config, const DeviceInfo& device) {

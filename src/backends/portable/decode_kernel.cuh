@@ -34,11 +34,13 @@ template <class Element, int kLatent, int kRope>
 class DecodeWarp {
   static constexpr int kDepth = kLatent + kRope;
   static constexpr int kStepColumns = 2 * kSquare;
+  static constexpr int kV4Latent = kV4Layout.latent.values;
   static constexpr int kValueColumns = kLatent / 2;
   using Scores = Product<Element, kDecodeKeys>;
 
  public:
   using Stages = KeyStages<kLatent, kRope>;
+  using Rows = RunningSoftmax<Element, kValueColumns, kDecodeKeys>;
 
   __device__ DecodeWarp(const DecodeParams& params, const Piece& piece, int warp)
       : params_(params),
@@ -52,7 +54,7 @@ class DecodeWarp {
 
   // `present` has a bit for each of the tile's keys that exists.
   __device__ void attend(const Stages& stages, int stage, int first_key, std::uint32_t present,
-                         float4* mailboxes) {
+                         float4* mailboxes, typename Rows::OwnStash& stash) {
     const bool has_blocks = params_.products.format == CacheFormat::fp8_block;
     Scores scores;
     const auto keys = stages.tile(stage).keys(side_ * kSquare);
@@ -78,7 +80,7 @@ class DecodeWarp {
                     present & params_.mask.visible_keys(piece_, row(half), first_key, hidden));
       }
     }
-    rows_.weigh(scores, params_.products.scale_log2 * cache_mantissa());
+    rows_.weigh(scores, params_.products.scale_log2 * cache_mantissa(), steps_++, stash);
 
     const auto values = stages.tile(stage).values(side_ * kValueColumns);
 #pragma unroll
@@ -102,12 +104,19 @@ class DecodeWarp {
     }
   }
 
-  __device__ void write_rows() {
+  __device__ void write_rows(typename Rows::OwnStash& stash) {
+    rows_.complete(steps_, stash);
 #pragma unroll
     for (int half = 0; half < 2; ++half) {
       const bool valid = row(half) < params_.output.live_rows(piece_);
-      const float lse = rows_.finish(half, cache_mantissa());
-      if (valid && side_ == 0 && quad_lane() == 0) *params_.output.lse_of(piece_, row(half)) = lse;
+      const Output& output = params_.output;
+      const float lse = rows_.finish(half, [&](float own_lse) {
+        return cache_mantissa() * output.sink_factor(piece_, row(half), own_lse);
+      });
+      if (valid && side_ == 0 && quad_lane() == 0) {
+        output.write_lse(piece_, row(half), lse);
+        if (output.has_max_logits()) output.write_max_logit(piece_, row(half), rows_.maximum(half));
+      }
       auto* out = reinterpret_cast<Chunk*>(params_.output.out_row(piece_, row(half)));
       rows_.output.store_rounded(half, out + side_ * kValueColumns / kChunkColumns, valid);
     }
@@ -133,8 +142,10 @@ class DecodeWarp {
     const std::uint32_t* rope = first_pair(params_.products.q_rope);
 #pragma unroll
     for (int column = 0; column < kDepth; column += kStepColumns) {
+      const int latent_dim =
+          takes_v4(kLatent, kRope) && column >= kV4Latent ? params_.products.latent_dim : kLatent;
       const std::uint32_t* pairs =
-          column < kLatent ? latent + column / 2 : rope + (column - kLatent) / 2;
+          column < latent_dim ? latent + column / 2 : rope + (column - latent_dim) / 2;
       queries_[column / kStepColumns][half] = pairs[0];
       queries_[column / kStepColumns][half + 2] = pairs[kQuadLanes];
     }
@@ -165,12 +176,14 @@ class DecodeWarp {
   const int side_;
   const int open_limit_;
   Fragment queries_[kDepth / kStepColumns];
-  RunningSoftmax<Element, kValueColumns> rows_;
+  Rows rows_;
+  int steps_ = 0;
 };
 
 template <class Element, int kLatent, int kRope>
 __global__ void __launch_bounds__(decode_threads(kMostDecodeRows), 1)
-    decode_kernel(const __grid_constant__ DecodeParams params) {
+    decode_kernel(const __grid_constant__ PortableDecodeParams source) {
+  const DecodeParams& params = source.decode;
   using Warp = DecodeWarp<Element, kLatent, kRope>;
   extern __shared__ __align__(128) std::byte decode_tiles[];
   auto& stages = *reinterpret_cast<typename Warp::Stages*>(decode_tiles);
@@ -179,18 +192,30 @@ __global__ void __launch_bounds__(decode_threads(kMostDecodeRows), 1)
 
   wait_for_previous_kernel();
   let_next_kernel_start();
-  const Piece* piece = params.plan.first_pieces + blockIdx.x;
-  if (warp_uniform(params.has_work(*piece)) == 0) return;
+  const Piece* piece = source.paged.plan.first_pieces + blockIdx.x;
+  if (warp_uniform(source.is_sparse ? source.listed.plan.has_piece(0, blockIdx.x)
+                                    : source.paged.has_work(*piece)) == 0) {
+    return;
+  }
 
+  __shared__ Piece listed_piece;
+  typename Warp::Rows::OwnStash stash;
   int stage = 0;
-  while (true) {
-    if (threadIdx.x == 0) params.report_if_cut_short(*piece);
+  for (int next = 0;;) {
+    if (source.is_sparse) {
+      __syncthreads();
+      if (threadIdx.x == 0) listed_piece = source.listed.piece(next, blockIdx.x);
+      __syncthreads();
+      piece = &listed_piece;
+    } else if (threadIdx.x == 0) {
+      source.paged.report_if_cut_short(*piece, params.output.tokens);
+    }
     const int rows = warp_uniform(params.output.live_rows(*piece));
     if (rows > 0) {
       const bool has_rows = warp / 2 * kSquare < rows;
       const int begin = warp_uniform(piece->key_begin);
       const int end = warp_uniform(piece->key_end);
-      KeyLoader<Element, kLatent, kRope> loader(params, *piece, stages);
+      KeyLoader<Element, kLatent, kRope> loader(source, *piece, stages);
       std::uint32_t arriving = begin < end ? loader.copy(stage, begin) : 0;
       Warp share(params, *piece, warp);
 #pragma unroll 1
@@ -205,13 +230,13 @@ __global__ void __launch_bounds__(decode_threads(kMostDecodeRows), 1)
         }
         const std::uint32_t present = arriving;
         if (key + kDecodeKeys < end) arriving = loader.copy(stage, key + kDecodeKeys);
-        if (has_rows) share.attend(stages, ready, key, present, mailboxes);
+        if (has_rows) share.attend(stages, ready, key, present, mailboxes, stash);
       }
-      if (has_rows) share.write_rows();
+      if (has_rows) share.write_rows(stash);
     }
-    const int next = warp_uniform(piece->next);
+    next = warp_uniform(piece->next);
     if (next == Piece::kNone) return;
-    piece = params.plan.pieces + next;
+    piece = source.paged.plan.pieces + next;
   }
 }
 

@@ -25,6 +25,21 @@ __device__ inline float mantissa_of(float scale) {
   return __uint_as_float((__float_as_uint(scale) & 0x007fffffU) | __float_as_uint(1));
 }
 
+// One kernel serves both key sources, which halves the time to compile.
+struct PortableDecodeParams {
+  DecodeParams decode;
+  PagedWork paged;
+  ListedWork listed;
+  bool is_sparse;
+};
+
+// DeepSeek-V4's rows are attended as a latent of 512 without a rotary part.
+constexpr CacheLayout kV4Layout{format_of(CacheFormat::fp8_v4), DType::bfloat16, 448, 64};
+
+constexpr bool takes_v4(int latent, int rope) {
+  return latent == kV4Layout.latent.values + kV4Layout.rope.values && rope == 0;
+}
+
 template <int kLatent, int kRope>
 struct alignas(kPanelRowBytes) KeyStages {
   using KeyTile = Tile<kDecodeKeys, kLatent + kRope>;
@@ -36,6 +51,7 @@ struct alignas(kPanelRowBytes) KeyStages {
   // Neighbouring rows start half of the banks apart.
   static constexpr int kStoredRowBytes =
       ceil_div(kBlockRowBytes, kPanelRowBytes) * kPanelRowBytes + kPanelRowBytes / 2;
+  static_assert(!takes_v4(kLatent, kRope) || kV4Layout.token_bytes() <= kStoredRowBytes);
 
   struct Fp8 {
     std::byte rows[kDecodeKeys][kStoredRowBytes];
@@ -62,39 +78,46 @@ class KeyLoader {
   using Stages = KeyStages<kLatent, kRope>;
 
  public:
-  __device__ KeyLoader(const DecodeParams& params, const Piece& piece, Stages& stages)
-      : params_(params),
+  __device__ KeyLoader(const PortableDecodeParams& params, const Piece& piece, Stages& stages)
+      : source_(params),
+        params_(params.decode),
         piece_(piece),
         stages_(stages),
-        entry_(params.keys.table_entry(piece, piece.key_begin + thread_lane())) {}
+        entry_(entry_of(piece.key_begin + thread_lane())) {}
 
   // Returns a bit for each key that exists. The others become zeros: a zero weight would not clear
   // a stale NaN.
   __device__ std::uint32_t copy(int stage, int first_key) {
     const int key = first_key + thread_lane();
-    const KeyPlace own = params_.keys.place(piece_, key, entry_);
+    const StoredToken own = find(key);
 #pragma unroll 1
     for (int first_row = warp_index() * kWarpRows; first_row < kDecodeKeys;
          first_row += block_rows()) {
       const int row = first_row + thread_lane() / kRowThreads;
-      const KeyPlace place{__shfl_sync(kAllLanes, own.page, row),
-                           __shfl_sync(kAllLanes, own.offset, row)};
-      const std::byte* source = params_.keys.key_row(place);
+      const std::byte* source = pointer_of_lane(own.row, row);
       if (params_.products.format == CacheFormat::native) {
         stages_.tile(stage).template copy_row<0, kLatent + kRope>(
-            row, reinterpret_cast<const Chunk*>(source), place.page >= 0);
+            row, reinterpret_cast<const Chunk*>(source), source != nullptr);
       } else if (params_.products.format == CacheFormat::fp8) {
-        copy_stored<kLatent + kRope>(row, source, place.page >= 0);
+        copy_stored<kLatent + kRope>(row, source, source != nullptr);
+      } else if (is_v4()) {
+        copy_stored<kV4RowBytes, sizeof(HalfChunk)>(row, source, source != nullptr);
       } else {
-        copy_stored<Stages::kBlockRowBytes>(row, source, place.page >= 0);
+        copy_stored<Stages::kBlockRowBytes>(row, source, source != nullptr);
       }
     }
-    entry_ = params_.keys.table_entry(piece_, key + kDecodeKeys);
-    return __ballot_sync(kAllLanes, own.page >= 0);
+    if (is_v4() && warp_index() == 0) {
+      copy_async_narrow<kExponentGroup>(
+          shared_address(stages_.fp8.rows[thread_lane()]) + kV4RowBytes, own.scales,
+          own.row != nullptr);
+    }
+    entry_ = entry_of(key + kDecodeKeys);
+    return __ballot_sync(kAllLanes, own.row != nullptr);
   }
 
   // Turns the FP8 rows that have arrived into stage 0.
   __device__ void widen() const {
+    if (is_v4()) return widen_v4();
     const bool has_blocks = params_.products.format == CacheFormat::fp8_block;
     const float cache_power = has_blocks ? 0 : power_of(*params_.products.cache_scale);
     const int thread = static_cast<int>(lane_index() % kRowThreads);
@@ -141,10 +164,54 @@ class KeyLoader {
 
   __device__ static int block_rows() { return static_cast<int>(blockDim.x / kRowThreads); }
 
+  static constexpr int kV4RowBytes = kV4Layout.row_bytes;
+
+  __device__ bool is_v4() const {
+    return takes_v4(kLatent, kRope) && params_.products.format == CacheFormat::fp8_v4;
+  }
+
+  __device__ int entry_of(int key) const {
+    return source_.is_sparse ? source_.listed.keys.slot_of(piece_, key)
+                             : source_.paged.keys.table_entry(piece_, key);
+  }
+
+  __device__ StoredToken find(int key) const {
+    if (source_.is_sparse) {
+      return source_.listed.keys.find(ListedKeys::list_of(piece_, key), entry_, piece_.request);
+    }
+    const KeyPlace place = source_.paged.keys.place(piece_, key, entry_);
+    if (place.page < 0) return {};
+    return {const_cast<std::byte*>(source_.paged.keys.key_row(place))};
+  }
+
+  // Eight threads take a row, and each a chunk of every block.
+  __device__ void widen_v4() const {
+    constexpr int kBlocks = kV4Layout.blocks;
+    constexpr int kRopeOffset = kV4Layout.rope.offset;
+    const int thread = static_cast<int>(lane_index() % kRowThreads);
+#pragma unroll 1
+    for (int row = static_cast<int>(threadIdx.x / kRowThreads); row < kDecodeKeys;
+         row += block_rows()) {
+      const std::byte* stored = stages_.fp8.rows[row];
+      const auto put = [&](int block, HalfChunk low, HalfChunk high) {
+        stages_.tile(0).store(row, block * kRowThreads + thread, {low.x, low.y, high.x, high.y});
+      };
+#pragma unroll 1
+      for (int block = 0; block < kBlocks; ++block) {
+        const float power =
+            detail::power_of(std::to_integer<std::uint8_t>(stored[kV4RowBytes + block]));
+        const uint2 codes = reinterpret_cast<const uint2*>(stored)[block * kRowThreads + thread];
+        put(block, dequantise<Element>(codes.x, power), dequantise<Element>(codes.y, power));
+      }
+      const auto* rope = reinterpret_cast<const HalfChunk*>(stored + kRopeOffset) + 2 * thread;
+      put(kBlocks, convert<__nv_bfloat16, Element>(rope[0]),
+          convert<__nv_bfloat16, Element>(rope[1]));
+    }
+  }
+
   // Rows that are no multiple of 16 bytes are aligned only to 8.
-  template <int kBytes>
+  template <int kBytes, int kWord = kBytes % sizeof(Chunk) == 0 ? sizeof(Chunk) : sizeof(HalfChunk)>
   __device__ void copy_stored(int row, const std::byte* source, bool valid) const {
-    constexpr int kWord = kBytes % sizeof(Chunk) == 0 ? sizeof(Chunk) : sizeof(HalfChunk);
     const int own = static_cast<int>(lane_index() % kRowThreads) * kWord;
     const std::uint32_t target = shared_address(stages_.fp8.rows[row]) + own;
 #pragma unroll
@@ -153,13 +220,12 @@ class KeyLoader {
       if constexpr (kWord == sizeof(Chunk)) {
         copy_async(target + offset, source + own + offset, valid);
       } else {
-        asm volatile("cp.async.ca.shared.global [%0], [%1], 8, %2;" ::"r"(target + offset),
-                     "l"(source + own + offset), "r"(valid ? kWord : 0)
-                     : "memory");
+        copy_async_narrow<kWord>(target + offset, source + own + offset, valid);
       }
     }
   }
 
+  const PortableDecodeParams& source_;
   const DecodeParams& params_;
   const Piece& piece_;
   Stages& stages_;

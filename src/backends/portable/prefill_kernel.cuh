@@ -53,6 +53,8 @@ class PrefillBlock {
   using KeyTile = Tile<kPrefillKeys, kDepth>;
   using ValueTile = Tile<kPrefillKeys, kValue>;
   using Scores = Product<Element, kPrefillKeys>;
+  using Rows = RunningSoftmax<Element, kValue, kPrefillKeys>;
+  using Stashes = typename Rows::OwnStash[kGroups];
 
  public:
   static constexpr int kSharedBytes = QueryTile::kBytes + KeyTile::kBytes + ValueTile::kBytes;
@@ -81,6 +83,8 @@ class PrefillBlock {
       copy_rows<kRows, 0, kDepth>(queries_, params_.q, work_.first_token, work_.head, work_.tokens);
       copy_keys(begin, end);
     }
+    Stashes stashes;
+    int steps = 0;
 #pragma unroll 1
     for (int key = begin; key < end; key += kPrefillKeys) {
       finish_copies();
@@ -92,9 +96,11 @@ class PrefillBlock {
       if (key + kPrefillKeys < end) copy_keys(key + kPrefillKeys, end);
       if (key < warp_end) {
         if (key + kPrefillKeys > visible_keys(warp_row_)) mask(scores, key);
-        accumulate(scores);
+        accumulate(scores, steps++, stashes);
       }
     }
+#pragma unroll
+    for (int group = 0; group < kGroups; ++group) rows_[group].complete(steps, stashes[group]);
     write_rows();
   }
 
@@ -153,9 +159,11 @@ class PrefillBlock {
     }
   }
 
-  __device__ void accumulate(Scores (&scores)[kGroups]) {
+  __device__ void accumulate(Scores (&scores)[kGroups], int steps, Stashes& stashes) {
 #pragma unroll
-    for (int group = 0; group < kGroups; ++group) rows_[group].weigh(scores[group], params_.scale);
+    for (int group = 0; group < kGroups; ++group) {
+      rows_[group].weigh(scores[group], params_.scale, steps, stashes[group]);
+    }
     const auto values = values_.values();
 #pragma unroll
     for (int key = 0; key < kPrefillKeys; key += kSquare) {
@@ -214,7 +222,7 @@ class PrefillBlock {
   const QueryTile queries_;
   const KeyTile keys_;
   const ValueTile values_;
-  RunningSoftmax<Element, kValue> rows_[kGroups];
+  Rows rows_[kGroups];
 };
 
 template <class Block>

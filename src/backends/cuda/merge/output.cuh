@@ -2,6 +2,7 @@
 #pragma once
 
 #include "backends/cuda/plan/piece.hpp"
+#include "backends/cuda/ptx/primitives.cuh"
 #include "backends/cuda/ptx/row_tensor.cuh"
 
 namespace latentia::detail::gpu {
@@ -14,6 +15,11 @@ struct Output {
   Divisor heads;
   int tokens;
   int columns;
+  float empty_lse;
+  // Only sparse attention has these. The first two may be null.
+  const float* sinks;
+  RowTensor max_logits;
+  float* partial_max_logits;
 
   // The rows to read and write. The planner cannot know where the queries end.
   __device__ int live_rows(const Piece& piece) const {
@@ -25,9 +31,36 @@ struct Output {
     return partial_out + std::int64_t{piece.partial_of(row)} * (columns * kElementBytes);
   }
 
-  __device__ float* lse_of(const Piece& piece, int row) const {
-    if (piece.parts == 1) return reinterpret_cast<float*>(lse.row(piece.first_row + row, heads));
-    return partial_lse + piece.partial_of(row);
+  __device__ void write_lse(const Piece& piece, int row, float value) const {
+    if (piece.parts == 1) return write_whole_lse(piece.first_row + row, value);
+    partial_lse[piece.partial_of(row)] = value;
+  }
+
+  __device__ bool has_max_logits() const { return max_logits.data != nullptr; }
+
+  // `maximum` is in powers of two.
+  __device__ void write_max_logit(const Piece& piece, int row, float maximum) const {
+    float* place = piece.parts == 1
+                       ? reinterpret_cast<float*>(max_logits.row(piece.first_row + row, heads))
+                       : partial_max_logits + piece.partial_of(row);
+    *place = maximum > kLowestMaximum ? maximum * kLogOf2 : -kInfinity;
+  }
+
+  // The share of a row's output that its sink leaves. Partial results keep all of it.
+  __device__ float sink_factor(const Piece& piece, int row, float lse_value) const {
+    return piece.parts == 1 ? whole_sink_factor(piece.first_row + row, lse_value) : 1;
+  }
+
+  // These two take a row of the whole batch, once all its keys are in its LSE.
+  __device__ void write_whole_lse(int index, float value) const {
+    *reinterpret_cast<float*>(lse.row(index, heads)) = value == -kInfinity ? empty_lse : value;
+  }
+
+  __device__ float whole_sink_factor(int index, float lse_value) const {
+    if (sinks == nullptr) return 1;
+    const float sink = __ldg(sinks + (index - heads.quotient(index) * heads.value()));
+    // The floor keeps an empty row from meeting inf - inf.
+    return fast_reciprocal(1 + fast_exp2((sink - fmaxf(lse_value, kLowestMaximum)) * kLog2OfE));
   }
 };
 

@@ -28,7 +28,7 @@ struct alignas(64) Piece {
   static constexpr int kNone = -1;
   static constexpr int kNoTree = std::numeric_limits<int>::max() / 2;
 
-  const std::int32_t* table;  // The request's row of the block table, or a token's list of slots.
+  const std::int32_t* table;  // The request's row of the block table.
   int request;                // In sparse attention each token is one.
   int q_end;                  // One past the request's last token.
   int first_row;
@@ -37,11 +37,12 @@ struct alignas(64) Piece {
   int key_end;         // May equal key_begin: the rows are then written as empty.
   int visible_offset;  // Token t sees the keys below visible_offset + t.
   int tree_begin;      // The key of the request's first new token, or kNoTree.
-  int next;            // In `pieces`, or kNone.
+  int next;            // In `pieces`, or kNone. In sparse attention it is a round.
   int part;
   int parts;
   int partial_row;  // Where the unit's results go if parts > 1: by row, then by part.
   int likely_page;  // Of the first key, or kNone. A hint: the table may change after the plan.
+  int second_list;  // In sparse attention, the key at which the token's second list starts.
 
   LATENTIA_HOST_DEVICE int partial_of(int row) const { return partial_row + row * parts + part; }
 };

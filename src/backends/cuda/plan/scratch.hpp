@@ -9,15 +9,6 @@
 
 namespace latentia::detail::gpu {
 
-// Limits whose layout holds every sparse plan.
-inline Config sparse_limits(Config config, const WorkShape& shape) {
-  config.max_tokens = std::max(config.max_tokens, 2);
-  config.max_batch = config.max_tokens + shape.partitions;
-  config.force_splits = 0;
-  config.batch_invariant = false;
-  return config;
-}
-
 // Capacities, and offsets into the scratch. The header is at 0 for every shape.
 struct PlanScratch {
   std::int64_t unit_capacity, piece_capacity, split_capacity;

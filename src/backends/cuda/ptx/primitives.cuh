@@ -7,6 +7,7 @@
 #include <cstdint>
 #include <limits>
 #include <type_traits>
+#include <utility>
 
 #include "backends/cuda/ptx/arithmetic.hpp"
 #include "base/fault.hpp"
@@ -20,6 +21,15 @@ constexpr float kInfinity = std::numeric_limits<float>::infinity();
 constexpr float kLowestMaximum = -1e38F;
 constexpr float kLog2OfE = 1.4426950408889634F;
 constexpr float kLogOf2 = 0.6931471805599453F;
+
+// A loop for bodies that are too long for `#pragma unroll`.
+template <int kCount, int kIndex = 0, class Body>
+__device__ __forceinline__ void for_each_constant(Body body) {
+  if constexpr (kIndex < kCount) {
+    body(std::integral_constant<int, kIndex>());
+    for_each_constant<kCount, kIndex + 1>(body);
+  }
+}
 
 // Read anew at each call. Otherwise the compiler hoists everything that depends on it out of
 // loops, and runs out of registers.
@@ -36,6 +46,12 @@ __device__ inline int thread_lane() { return static_cast<int>(threadIdx.x % kWar
 // Tells the compiler that all lanes hold the same value, so that it may use uniform registers and
 // knows that a branch keeps the warp together.
 __device__ inline int warp_uniform(int value) { return __shfl_sync(kAllLanes, value, 0); }
+
+template <class Value>
+__device__ inline Value* pointer_of_lane(Value* pointer, int lane) {
+  return reinterpret_cast<Value*>(
+      __shfl_sync(kAllLanes, reinterpret_cast<std::uintptr_t>(pointer), lane));
+}
 
 // The largest value of any lane up to this one.
 __device__ inline int warp_running_max(int value) {
@@ -117,6 +133,16 @@ __device__ inline Value load_shared(std::uint32_t address) {
   Value value;
   if constexpr (std::is_same_v<Value, float>) {
     asm volatile("ld.shared.f32 %0, [%1];" : "=f"(value) : "r"(address) : "memory");
+  } else if constexpr (std::is_same_v<Value, float2>) {
+    asm volatile("ld.shared.v2.f32 {%0, %1}, [%2];"
+                 : "=f"(value.x), "=f"(value.y)
+                 : "r"(address)
+                 : "memory");
+  } else if constexpr (std::is_same_v<Value, uint2>) {
+    asm volatile("ld.shared.v2.b32 {%0, %1}, [%2];"
+                 : "=r"(value.x), "=r"(value.y)
+                 : "r"(address)
+                 : "memory");
   } else {
     asm volatile("ld.shared.v4.b32 {%0, %1, %2, %3}, [%4];"
                  : "=r"(value.x), "=r"(value.y), "=r"(value.z), "=r"(value.w)
@@ -124,6 +150,10 @@ __device__ inline Value load_shared(std::uint32_t address) {
                  : "memory");
   }
   return value;
+}
+
+__device__ inline void store_shared(std::uint32_t address, std::uint16_t value) {
+  asm volatile("st.shared.b16 [%0], %1;" ::"r"(address), "h"(value) : "memory");
 }
 
 __device__ inline void store_shared(std::uint32_t address, std::uint32_t value) {
@@ -158,10 +188,34 @@ __device__ inline void store_global_if(bool condition, void* destination, uint4 
       : "memory");
 }
 
+__device__ inline void store_global_if(bool condition, void* destination, uint2 value) {
+  asm volatile(
+      "{ .reg .pred go; setp.ne.b32 go, %0, 0; @go st.global.v2.b32 [%1], {%2, %3}; }" ::"r"(
+          int{condition}),
+      "l"(destination), "r"(value.x), "r"(value.y)
+      : "memory");
+}
+
+__device__ inline void store_global_if(bool condition, void* destination, std::uint32_t value) {
+  asm volatile(
+      "{ .reg .pred go; setp.ne.b32 go, %0, 0; @go st.global.b32 [%1], %2; }" ::"r"(int{condition}),
+      "l"(destination), "r"(value)
+      : "memory");
+}
+
 // Copies 16 bytes in the background; writes zeros, and reads nothing, unless `valid`.
 __device__ inline void copy_async(std::uint32_t destination, const void* source, bool valid) {
   asm volatile("cp.async.cg.shared.global.L2::128B [%0], [%1], 16, %2;" ::"r"(destination),
                "l"(source), "r"(valid ? 16 : 0)
+               : "memory");
+}
+
+// The same for 4 or 8 bytes, which need be aligned only to their size.
+template <int kBytes>
+__device__ inline void copy_async_narrow(std::uint32_t destination, const void* source,
+                                         bool valid) {
+  asm volatile("cp.async.ca.shared.global [%0], [%1], %2, %3;" ::"r"(destination), "l"(source),
+               "n"(kBytes), "r"(valid ? kBytes : 0)
                : "memory");
 }
 

@@ -4,6 +4,7 @@
 #include <cstdint>
 
 #include "backends/cuda/ptx/divisor.hpp"
+#include "latentia/tensor.hpp"
 
 namespace latentia::detail::gpu {
 
@@ -14,6 +15,11 @@ struct RowTensor {
   std::byte* data;
   std::int64_t token_bytes;
   std::int64_t head_bytes;
+
+  static RowTensor of(const TensorView& view) {
+    const std::int64_t bytes = element_bytes(view.dtype);
+    return {static_cast<std::byte*>(view.data), view.strides[0] * bytes, view.strides[1] * bytes};
+  }
 
   __device__ std::byte* row(int index, const Divisor& heads) const {
     const int token = heads.quotient(index);

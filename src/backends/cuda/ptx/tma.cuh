@@ -54,10 +54,20 @@ class TensorMapEncoder {
       steps[axis] = 1;
     }
     CUtensorMap map;
-    const CUresult status =
-        encode_(&map, CU_TENSOR_MAP_DATA_TYPE_UINT16, kRank, data, sizes.data(), &strides[1],
-                box.data(), steps.data(), CU_TENSOR_MAP_INTERLEAVE_NONE, CU_TENSOR_MAP_SWIZZLE_128B,
-                CU_TENSOR_MAP_L2_PROMOTION_L2_128B, CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE);
+    const auto describe = [&] {
+      return encode_(&map, CU_TENSOR_MAP_DATA_TYPE_UINT16, kRank, data, sizes.data(), &strides[1],
+                     box.data(), steps.data(), CU_TENSOR_MAP_INTERLEAVE_NONE,
+                     CU_TENSOR_MAP_SWIZZLE_128B, CU_TENSOR_MAP_L2_PROMOTION_L2_128B,
+                     CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE);
+    };
+    CUresult status = describe();
+    if (status == CUDA_ERROR_INVALID_CONTEXT) {
+      // A thread has no context until the runtime first needs one in it.
+      int device = 0;
+      require(cudaGetDevice(&device), "find the current GPU");
+      require(cudaSetDevice(device), "select a GPU");
+      status = describe();
+    }
     if (status != CUDA_SUCCESS) {
       throw Error("CUDA could not describe a tensor to the copy engine: driver error " +
                   std::to_string(status));

@@ -1,17 +1,26 @@
-// The compiled decode kernels. Each family has a file of its own, so that they build side by side.
+// The compiled decode kernels. Each family and key source has a file of its own in code/, so that
+// they build side by side.
 #pragma once
 
+#include "backends/hopper/decode/listed_loader.cuh"
 #include "backends/hopper/decode/paged_loader.cuh"
 
 namespace latentia::detail::hopper {
 
+using ListedParams = ListedDecodeParams<false>;
+using UnitedParams = ListedDecodeParams<true>;
+
+constexpr int kMostBlockRows = 64;
+constexpr int kMostSwappedRows = 32;  // Of a 16-bit cache; more would saturate shared memory.
+
+template <class Params>
 struct KernelCode {
-  void (*function)(PagedDecodeParams);
+  void (*function)(Params);
   int threads;
   std::size_t shared_bytes;
 
   template <class Kernel>
-  static KernelCode of(void (*function)(PagedDecodeParams)) {
+  static KernelCode of(void (*function)(Params)) {
     constexpr std::size_t kMostSharedBytes = 227 * 1024;
     static_assert(sizeof(typename Kernel::Shared) <= kMostSharedBytes);
     return {function, Kernel::kThreads, sizeof(typename Kernel::Shared)};
@@ -19,8 +28,12 @@ struct KernelCode {
 };
 
 // `rows` are those of one block.
-KernelCode swapped_code(const Config& config, int rows);
-KernelCode fp8_code(const Config& config, int rows);
-KernelCode wide_code(const Config& config);
+template <class Params>
+KernelCode<Params> swapped_code(const Config& config, int rows);
+template <class Params>
+KernelCode<Params> fp8_code(const Config& config, int rows);
+template <class Params>
+KernelCode<Params> wide_code(const Config& config);
+KernelCode<ListedParams> fp8_v4_code(int rows);
 
 }  // namespace latentia::detail::hopper

@@ -1,8 +1,9 @@
-// A tile of an FP8 cache (512 + 64) in shared memory, and how it is widened to float16, exactly.
+// A tile of an FP8 cache in shared memory, and how its keys reach the registers.
 //
-// Rows keep the cache's bytes. Groups of eight keys lie one chunk more than their size apart, and
-// an 8 x 8 matrix takes one key from each group, so that ldmatrix meets no bank twice. Row g of
-// matrix j is thus key 8g + j, and stands at place 8j + g on the products' axis of keys.
+// Rows keep the cache's bytes, followed by the scales if those have a plane of their own. Groups of
+// eight keys lie one chunk more than their size apart, and an 8 x 8 matrix takes one key from each
+// group, so that ldmatrix meets no bank twice. Row g of matrix j is thus key 8g + j, and stands at
+// place 8j + g on the products' axis of keys.
 #pragma once
 
 #include "backends/hopper/decode/tile.cuh"
@@ -13,13 +14,15 @@ namespace latentia::detail::hopper {
 template <CacheFormat kFormat>
 struct Fp8Tile {
   static constexpr bool kIsNative = false;
-  static constexpr int kLatentDim = 512;
+  static constexpr int kLatentDim = kFormat == CacheFormat::fp8_v4 ? kV4LatentDim : 512;
   static constexpr CacheLayout kLayout{format_of(kFormat), DType::bfloat16, kLatentDim, 64};
   static constexpr int kBlocks = kLayout.blocks;
   static constexpr bool kHasBlocks = kBlocks > 0;
   static constexpr int kBlockColumns = kHasBlocks ? kLayout.block_values : kLatentDim;
   static constexpr int kRotaryOffset = kLayout.rope.offset;
-  static constexpr int kRowBytes = kLayout.row_bytes;
+  static constexpr bool kHasScalePlane = kLayout.has_planes();
+  static constexpr int kKeyBytes = kLayout.row_bytes;
+  static constexpr int kRowBytes = kKeyBytes + (kHasScalePlane ? kChunkBytes : 0);
   static constexpr int kBoxBytes = kGroupRows * kRowBytes;
   static constexpr int kGroupBytes = kBoxBytes + kChunkBytes;
 
@@ -33,10 +36,10 @@ struct Fp8Tile {
     return group(key / kGroupRows) + key % kGroupRows * kRowBytes;
   }
 
-  // What this lane gives ldmatrix for the first two chunks at places 16 * step to 16 * step + 15.
-  __device__ std::uint32_t matrices(int step) const {
+  // What this lane gives ldmatrix for two chunks at places 16 * step to 16 * step + 15.
+  __device__ std::uint32_t matrices(int step, int chunk_distance = kChunkBytes) const {
     const unsigned lane = lane_index();
-    return group(lane % 8) + (2 * step + lane / 8 % 2) * kRowBytes + lane / 16 * kChunkBytes;
+    return group(lane % 8) + (2 * step + lane / 8 % 2) * kRowBytes + lane / 16 * chunk_distance;
   }
 
   // A scoring thread holds this key and the next.
@@ -49,142 +52,65 @@ struct Fp8Tile {
     const std::uint32_t destination = row(key) + own;
     source = opaque(source + own);
 #pragma unroll
-    for (int offset = 0; offset < kRowBytes; offset += kPanelRowBytes) {
-      if (offset + own < kRowBytes)
+    for (int offset = 0; offset < kKeyBytes; offset += kPanelRowBytes) {
+      if (offset + own < kKeyBytes)
         copy_async(destination + offset, source + offset, valid, policy);
     }
   }
-};
 
-// Four e4m3 values as two pairs of float16.
-__device__ inline void widen(std::uint32_t bytes, std::uint32_t& low, std::uint32_t& high) {
-  asm volatile(
-      "{ .reg .b16 low, high; mov.b32 {low, high}, %2;\n"
-      "cvt.rn.f16x2.e4m3x2 %0, low; cvt.rn.f16x2.e4m3x2 %1, high; }"
-      : "=r"(low), "=r"(high)
-      : "r"(bytes));
-}
-
-// wgmma wants each thread to hold columns 2t, 2t + 1, 2t + 8 and 2t + 9, and gets 4t to 4t + 3.
-// The queries are reordered to match.
-__device__ inline void widen_keys(std::uint32_t (&operand)[4], std::uint32_t first_key,
-                                  std::uint32_t second_key) {
-  widen(first_key, operand[0], operand[2]);
-  widen(second_key, operand[1], operand[3]);
-}
-
-// A transposing ldmatrix gives two columns of two keys. Rows g and g + 8 of the operand become
-// value columns 2g and 2g + 1.
-__device__ inline void widen_values(std::uint32_t (&operand)[4], std::uint32_t early_keys,
-                                    std::uint32_t late_keys) {
-  constexpr unsigned kByColumn = 0x3120;
-  widen(__byte_perm(early_keys, 0, kByColumn), operand[0], operand[1]);
-  widen(__byte_perm(late_keys, 0, kByColumn), operand[2], operand[3]);
-}
-
-// Applies fp8_block's scales to a thread's two keys by Horner's rule, which needs one accumulator:
-// after each block the scores so far are restated in units of the next block's scale.
-struct BlockSteps {
-  using KeyTile = Fp8Tile<CacheFormat::fp8_block>;
-  static constexpr int kBlocks = KeyTile::kBlocks;
-
-  float after[kBlocks][2];
-
-  __device__ void read(KeyTile keys, int warp) {
-    // A scale that is zero, or next to nothing beside the others, cannot be a unit.
-    constexpr float kLeastRatio = 0x1p-40F;
-#pragma unroll
-    for (int key = 0; key < 2; ++key) {
-      const auto stored = load_shared<uint4>(keys.row(KeyTile::first_key(warp)) +
-                                             key * KeyTile::kRowBytes + KeyTile::kLatentDim);
-      float scales[] = {__uint_as_float(stored.x), __uint_as_float(stored.y),
-                        __uint_as_float(stored.z), __uint_as_float(stored.w)};
-      float least = std::numeric_limits<float>::min();
-      for (const float scale : scales) least = fmaxf(least, fabsf(scale) * kLeastRatio);
-      float next = 1;
-#pragma unroll
-      for (int block = kBlocks - 1; block >= 0; --block) {
-        const float scale = fabsf(scales[block]) < least ? least : scales[block];
-        after[block][key] = block == kBlocks - 1 ? scale : scale * fast_reciprocal(next);
-        next = scale;
-      }
+  // The same for a row of a page that is aligned to only 8 bytes.
+  __device__ void load_unaligned_key(int key, const std::byte* source, bool valid) const {
+#pragma unroll 1
+    for (int offset = lane_index() % kPanelChunks * 8; offset < kKeyBytes; offset += 64) {
+      copy_async_narrow<8>(row(key) + offset, source + offset, valid);
     }
+  }
+
+  __device__ void load_scales(int key, const std::byte* source, bool valid) const {
+    copy_async_narrow<kLayout.scale_plane_bytes>(row(key) + kKeyBytes, source, valid);
   }
 };
 
-// Brings fp8_block's scales into float16's range for the values, as multiples of a power of two
-// that rises with the largest so far, like a softmax's maximum.
-class BlockValueScaler {
-  using KeyTile = Fp8Tile<CacheFormat::fp8_block>;
+// A thread's share of 64 columns of a tile's keys: as they are stored, and as an operand.
+using KeyBytes = std::uint32_t[kPanelSteps / 2][4];
+using KeyPanel = std::uint32_t[kPanelSteps][4];
 
- public:
-  static constexpr int kRegisters = 8;  // That the scorer needs for it.
+__device__ inline void read_keys(KeyBytes& bytes, std::uint32_t matrices) {
+  load_matrices(bytes[0], matrices);
+  load_matrices(bytes[1], matrices + 2 * kChunkBytes);
+}
 
-  struct alignas(16) Scales {
-    __half of_place[KeyTile::kBlocks][kTileKeys];
-
-    // Those of a summing thread's two pairs of keys, as widen_values() has them.
-    __device__ uint2 pairs(int block, int step) const {
-      return reinterpret_cast<const uint2*>(of_place[block])[4 * step + lane_index() % 4];
-    }
-  };
-
-  struct Scratch {
-    uint4 largest;  // For each warp.
-  };
-
-  // Each lane of a quad takes one block of the quad's two keys. True if the unit must rise.
-  __device__ bool read(KeyTile keys, int warp) {
-    const std::uint32_t first =
-        keys.row(KeyTile::first_key(warp)) + KeyTile::kLatentDim + lane_index() % 4 * 4;
-    scales_ = {load_shared<float>(first), load_shared<float>(first + KeyTile::kRowBytes)};
-    return outgrows(largest());
+template <class Operand, int kValues, class QueryTile>
+__device__ void multiply_panel(float (&scores)[kValues], KeyPanel& keys, QueryTile queries,
+                               int panel) {
+  pin(keys);
+  begin_products();
+#pragma unroll
+  for (int step = 0; step < kPanelSteps; ++step) {
+    multiply<Operand>(scores, keys[step],
+                      queries.template operand<Summed::along_rows>(panel).step(step),
+                      panel > 0 || step > 0);
   }
+  commit_products();
+}
 
-  __device__ void propose(Scratch& scratch, int warp) const {
-    reinterpret_cast<unsigned*>(&scratch.largest)[warp] = __reduce_max_sync(kAllLanes, largest());
-  }
+// A 16-bit factor for each block of each key's values, from the scorer to the summers.
+template <int kBlocks>
+struct alignas(16) ValueScales {
+  std::uint16_t of_place[kBlocks][kTileKeys];
 
-  // Returns the factor for what was summed before.
-  __device__ float agree(const Scratch& scratch) {
-    const uint4 warps = scratch.largest;
-    const unsigned bits = max(max(warps.x, warps.y), max(warps.z, warps.w));
-    const float old = unit();
-    const int field = min(static_cast<int>(bits >> kFractionBits) - kUsualPower, kLargestField);
-    unit_field_ = warp_uniform(outgrows(bits) ? field : unit_field_);
-    return old * inverse_unit();
-  }
-
-  __device__ void share(Scales& scales, int warp) const {
+  // Those of a scoring thread's two keys.
+  __device__ void set(int block, int warp, std::uint16_t first, std::uint16_t second) {
     const unsigned lane = lane_index();
-    __half* own = scales.of_place[lane % 4] + 16 * warp + lane / 8 * 4 + lane / 4 % 2;
-    own[0] = __float2half_rn(scales_.x * inverse_unit());
-    own[2] = __float2half_rn(scales_.y * inverse_unit());
+    std::uint16_t* own = of_place[block] + 16 * warp + lane / 8 * 4 + lane / 4 % 2;
+    own[0] = first;
+    own[2] = second;
   }
 
-  __device__ float unit() const { return __int_as_float(unit_field_ << kFractionBits); }
-
- private:
-  static constexpr int kFractionBits = 23;
-  static constexpr int kLargestField = 253;
-  // A scale is less than 2^7 units, so that 448 times it is finite, and mostly about 2^3.
-  static constexpr int kUsualPower = 3;
-  static constexpr int kExcessivePower = 7;
-
-  __device__ unsigned largest() const {
-    return __float_as_uint(fmaxf(fabsf(scales_.x), fabsf(scales_.y)));
+  // Those of a summing thread's early and late pair of keys.
+  __device__ uint2 pairs(int block, int step) const {
+    return reinterpret_cast<const uint2*>(of_place[block])[4 * step + lane_index() % 4];
   }
-
-  __device__ bool outgrows(unsigned bits) const {
-    return static_cast<int>(bits >> kFractionBits) >= unit_field_ + kExcessivePower;
-  }
-
-  __device__ float inverse_unit() const {
-    return __int_as_float((kLargestField + 1 - unit_field_) << kFractionBits);
-  }
-
-  int unit_field_ = 1;  // The unit's exponent, as a float holds it.
-  float2 scales_;
 };
 
 }  // namespace latentia::detail::hopper

@@ -2,22 +2,29 @@
 // wherever there is no key, so nothing that the cache holds past a length can reach them.
 //
 // Each warp of the producer warpgroup loads two groups of every tile. A group of eight keys in one
-// page goes through the copy engine as a box; any other is copied row by row.
+// page goes through TMA as a box; any other is copied row by row.
 #pragma once
 
-#include "backends/cuda/ptx/cluster.cuh"
-#include "backends/cuda/ptx/ring.cuh"
 #include "backends/hopper/decode/box_target.cuh"
-#include "backends/hopper/decode/tile.cuh"
+#include "backends/hopper/decode/producer.cuh"
 
 namespace latentia::detail::hopper {
 
+template <class Shared>
+class PagedLoader;
+
 struct PagedDecodeParams {
+  static constexpr bool kIsSparse = false;
+  static constexpr int kListTokens = 1;
+  template <class Shared>
+  using Loader = PagedLoader<Shared>;
+
   CUtensorMap cache_map;  // Axes: a panel's columns, a page's keys, panels, pages.
   DecodeParams decode;
+  PagedWork work;
   bool has_dense_pages;
   bool has_boxes;
-  bool has_only_boxes;  // But for the last tile of a piece.
+  bool has_only_boxes;  // Whether every tile before a piece's last comes wholly through TMA.
   int gang_blocks;      // Neighbouring blocks that attend different rows to the same keys.
   int cluster_blocks;   // 2 if pairs of them load each box once for both, else 1.
 };
@@ -27,59 +34,68 @@ __device__ inline void fence_keys(const PagedDecodeParams& params, bool is_last)
   if (is_last || !params.has_only_boxes) fence_async_proxy();
 }
 
-// The keys of a tile that were loaded. Each producer warp writes a quarter.
-union PresentKeys {
-  KeySet all;
-  std::uint16_t of_warp[kWarpgroupWarps];
-};
-
-// What the producer tells the consumers beside the tiles themselves.
-template <int kSlots>
-struct TileNotes {
-  static constexpr int kPieces = 8;  // More than can be under way at once.
-
-  Piece pieces[kPieces];
-  PresentKeys present[kSlots];
-  RingBarriers<kSlots> ring;
-
-  __device__ static int next(unsigned piece) { return (piece + 1) % kPieces; }
-
-  // For a whole warp. Every block of the cluster may write the slot next.
-  __device__ void release(int slot, int cluster_blocks, int arrivals = 1) {
-    if (const int lane = lane_index(); lane < cluster_blocks) {
-      arrive_in_block(ring.emptied[slot], lane, arrivals);
-    }
-  }
-};
-
-// `Shared` has `notes`, key_tile(), query_tile() and query_ring(), which may be the keys' ring.
 template <class Shared>
-class PagedLoader {
+class PagedLoader : Producer<Shared> {
  public:
   __device__ PagedLoader(const PagedDecodeParams& params, Shared& shared, int warp)
-      : params_(params), shared_(shared), warp_(warp) {}
+      : Producer<Shared>(shared, warp), params_(params) {}
 
-  // Warps that are still idle call this, since copying queries would keep the first keys waiting.
-  __device__ void load_first_queries(const Piece* piece) {
-    load_queries(*piece, shared_.notes.pieces[0]);
+  // What the whole block does before its warps part ways. False if it has no piece.
+  __device__ static bool start_block(const PagedDecodeParams& params, Shared& shared) {
+    if (threadIdx.x == 0) {
+      if (Shared::KeyTile::kIsNative && params.has_boxes) prefetch_map(params.cache_map);
+      shared.init_barriers(params.cluster_blocks);
+      publish_barriers();
+    }
+    fetch_parameters(params);
+    __syncthreads();
+    if (params.cluster_blocks > 1) sync_cluster();
+    wait_for_previous_kernel();
+    let_next_kernel_start();
+    return params.work.has_work(*first_piece(params));
   }
 
-  __device__ void run(const Piece* piece) {
-    const DecodeParams& decode = params_.decode;
-    query_cursor().advance();
+  // For an idle warp. It starts a few keys on their way while the producer still looks up their
+  // page. More would delay the queries. Each block of a gang takes its own.
+  __device__ static void prefetch(const PagedDecodeParams& params) {
+    constexpr int kKeys = 16;
+    const Piece& piece = *first_piece(params);
+    const PagedKeys& source = params.work.keys;
+    const int page_size = source.page_size.value();
+    const int skipped = static_cast<int>(blockIdx.x) * kKeys;
+    const int offset =
+        piece.key_begin - source.page_size.quotient(piece.key_begin) * page_size + skipped;
+    const int keys = min(min(kKeys, page_size - offset), piece.key_end - piece.key_begin - skipped);
+    const bool exists =
+        static_cast<unsigned>(piece.likely_page) < static_cast<unsigned>(source.pages);
+    if (params.has_dense_pages && exists && keys > 0 && elect_one()) {
+      prefetch_bytes(source.key_row({piece.likely_page, offset}),
+                     keys * static_cast<int>(source.key_bytes));
+    }
+  }
+
+  // Warps that are still idle call this, since copying queries would keep the first keys waiting.
+  __device__ void load_first_queries() {
+    load_queries(*first_piece(params_), shared_.notes.pieces[0]);
+  }
+
+  __device__ void run() {
+    const PagedWork& work = params_.work;
+    const Piece* piece = first_piece(params_);
+    this->query_cursor().advance();
     for (int record = 0, is_first = true;; record = shared_.notes.next(record), is_first = false) {
       int begin = warp_uniform(piece->key_begin);
-      int entry = decode.keys.table_entry(*piece, own_key(begin));
+      int entry = work.keys.table_entry(*piece, own_key(begin));
       if (!is_first) load_queries(*piece, shared_.notes.pieces[record]);
       for (int tiles = warp_uniform(tile_count(*piece)); tiles > 0; --tiles) {
-        const KeyPlace place = decode.keys.place(*piece, own_key(begin), entry);
+        const KeyPlace place = work.keys.place(*piece, own_key(begin), entry);
         begin += kTileKeys;
         // Before the copies, or it would come back only after them.
-        entry = decode.keys.table_entry(*piece, own_key(begin));
+        entry = work.keys.table_entry(*piece, own_key(begin));
         load_keys(place);
       }
       if (piece->next == Piece::kNone) break;
-      piece = decode.plan.pieces + piece->next;
+      piece = work.plan.pieces + piece->next;
     }
     if (params_.cluster_blocks == 1) return;
     // The block must outlive the other block's last arrival at its barriers.
@@ -90,44 +106,23 @@ class PagedLoader {
 
  private:
   using KeyTile = typename Shared::KeyTile;
-  static constexpr int kWarpKeys = kTileKeys / kWarpgroupWarps;
-  static constexpr unsigned kWholeGroup = (1U << kGroupRows) - 1;
-  static constexpr int kWarpGroups = kWarpKeys / kGroupRows;
+  using Producer<Shared>::keys_;
+  using Producer<Shared>::own_key;
+  using Producer<Shared>::shared_;
+  using Producer<Shared>::warp_;
 
-  __device__ int own_key(int tile_begin) const {
-    return tile_begin + warp_ * kWarpKeys + lane_index() % kWarpKeys;
-  }
-
-  __device__ auto& query_cursor() {
-    if constexpr (Shared::kHasOneRing) {
-      return keys_;
-    } else {
-      return queries_;
-    }
+  __device__ static const Piece* first_piece(const PagedDecodeParams& params) {
+    return params.work.plan.first_pieces + blockIdx.y;
   }
 
   __device__ void load_queries(const Piece& piece, Piece& record) {
-    const DecodeParams& decode = params_.decode;
-    const int slot = shared_.query_ring().claim(query_cursor());
-    const auto tile = shared_.query_tile(slot);
-    Barrier& filled = shared_.query_ring().filled[slot];
-    const int first = static_cast<int>(blockIdx.x) * Shared::kRows;
-#pragma unroll 1
-    for (int base = warp_ * kCopyRows; base < Shared::kRows; base += kWarpgroupWarps * kCopyRows) {
-      const int row = base + lane_copy_row();
-      const int index = piece.first_row + first + row;
-      tile.load_row(row, decode.products.q_latent.row(index, decode.products.heads),
-                    decode.products.q_rope.row(index, decode.products.heads),
-                    decode.products.rope_dim, first + row < decode.output.live_rows(piece));
-    }
-    filled.hold_for_copies();
-    if (warp_ == 0 && lane_index() < static_cast<int>(sizeof(Piece) / sizeof(int))) {
-      reinterpret_cast<int*>(&record)[lane_index()] =
-          reinterpret_cast<const int*>(&piece)[lane_index()];
-      decode.report_if_cut_short(piece);
-    }
-    __syncwarp();
-    if (elect_one()) filled.arrive();
+    this->copy_queries(params_.decode, piece, [&] {
+      if (warp_ == 0 && lane_index() < static_cast<int>(sizeof(Piece) / sizeof(int))) {
+        reinterpret_cast<int*>(&record)[lane_index()] =
+            reinterpret_cast<const int*>(&piece)[lane_index()];
+        params_.work.report_if_cut_short(piece, params_.decode.output.tokens);
+      }
+    });
   }
 
   // Both halves of the warp hold the places of its 16 keys.
@@ -155,7 +150,7 @@ class PagedLoader {
     if (boxes < kWarpGroups) filled.hold_for_copies();
     __syncwarp();
     if (elect_one()) {
-      shared_.notes.present[keys_.slot].of_warp[warp_] = present;
+      shared_.notes.present[keys_.slot][0].of_warp[warp_] = present;
       filled.arrive_expecting(boxes * KeyTile::kBoxBytes);
     }
     keys_.advance();
@@ -178,74 +173,32 @@ class PagedLoader {
     if constexpr (KeyTile::kIsNative) {
       target.load(params_.cache_map, first.offset, first.page);
     } else {
-      target.load(params_.decode.keys.key_row(first), KeyTile::kBoxBytes);
+      target.load(params_.work.keys.key_row(first), KeyTile::kBoxBytes);
     }
   }
 
-  // FP8 rows are not swizzled, so the copy engine can take them one by one too.
+  // FP8 rows are not swizzled, so TMA can take them one by one too.
   __device__ void load_rows(KeyTile tile, int group, KeyPlace place, Barrier& filled) const {
     if constexpr (!KeyTile::kIsNative) {
       if (const int lane = lane_index(); lane / kGroupRows == group) {
         const BoxTarget target{tile.row(warp_ * kWarpKeys + lane), filled, policy(1), false};
-        target.load(params_.decode.keys.key_row(place), KeyTile::kRowBytes);
+        target.load(params_.work.keys.key_row(place), KeyTile::kRowBytes);
       }
       __syncwarp();
     }
   }
 
   __device__ void copy_group(KeyTile tile, int group, KeyPlace places) const {
-    // The tokens of a sparse prompt choose many of the same keys.
-    const CachePolicy keeping = params_.decode.keys.is_sparse ? CachePolicy::reused() : policy(1);
 #pragma unroll 1
     for (int base = 0; base < kGroupRows; base += kCopyRows) {
       const int key = group * kGroupRows + base + lane_copy_row();
       const KeyPlace place = place_of(places, key);
-      tile.load_key(warp_ * kWarpKeys + key, params_.decode.keys.key_row(place),
-                    params_.decode.products.rope_dim, place.page >= 0, keeping);
+      tile.load_key(warp_ * kWarpKeys + key, params_.work.keys.key_row(place),
+                    params_.decode.products.rope_dim, place.page >= 0, policy(1));
     }
   }
 
   const PagedDecodeParams& params_;
-  Shared& shared_;
-  const int warp_;
-  RingCursor<Shared::kSlots> keys_;
-  RingCursor<Shared::kQuerySlots> queries_;
 };
-
-// For an idle warp. It starts a few keys on their way while the producer still looks up their page.
-// More would delay the queries. Each block of a gang takes its own.
-__device__ inline void prefetch_first_keys(const PagedDecodeParams& params, const Piece& piece) {
-  constexpr int kKeys = 16;
-  const DecodeParams& decode = params.decode;
-  const int page_size = decode.keys.page_size.value();
-  const int skipped = static_cast<int>(blockIdx.x) * kKeys;
-  const int offset =
-      piece.key_begin - decode.keys.page_size.quotient(piece.key_begin) * page_size + skipped;
-  const int keys = min(min(kKeys, page_size - offset), piece.key_end - piece.key_begin - skipped);
-  const bool exists =
-      static_cast<unsigned>(piece.likely_page) < static_cast<unsigned>(decode.keys.pages);
-  if (params.has_dense_pages && exists && keys > 0 && elect_one()) {
-    prefetch_bytes(decode.keys.key_row({piece.likely_page, offset}),
-                   keys * static_cast<int>(decode.keys.key_bytes));
-  }
-}
-
-// What every decode kernel does before its warps part ways. Returns the block's first piece, or
-// null if it has none.
-template <class Shared>
-__device__ const Piece* start_block(const PagedDecodeParams& params, Shared& shared) {
-  if (threadIdx.x == 0) {
-    if (Shared::KeyTile::kIsNative && params.has_boxes) prefetch_map(params.cache_map);
-    shared.init_barriers(params.cluster_blocks);
-    publish_barriers();
-  }
-  fetch_parameters(params);
-  __syncthreads();
-  if (params.cluster_blocks > 1) sync_cluster();
-  wait_for_previous_kernel();
-  let_next_kernel_start();
-  const Piece* first = params.decode.plan.first_pieces + blockIdx.y;
-  return params.decode.has_work(*first) ? first : nullptr;
-}
 
 }  // namespace latentia::detail::hopper

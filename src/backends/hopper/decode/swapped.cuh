@@ -2,8 +2,9 @@
 // cache is the operand that may come from registers, where it is converted.
 //
 // Tiles:    64 keys x 16, 32 or 64 rows. scores = keys * queries^T; sums = values^T * weights.
-//           `Products` (swapped_native.cuh, swapped_fp8.cuh) does both for one cache format.
-// Warps:    a producer warpgroup (paged_loader.cuh); a scorer, which also does the softmax; and two
+//           `Products` (swapped_native.cuh, swapped_fp8.cuh, swapped_v4.cuh) does both for one
+//           cache format.
+// Warps:    a producer warpgroup (producer.cuh); a scorer, which also does the softmax; and two
 //           summers, each with half of the value columns. A piece's results leave through its last
 //           key tile while the scorer starts the next piece.
 // Barriers: four rings. Queries go from producer to scorer; weights and a piece's normalisers from
@@ -11,12 +12,13 @@
 //           of the whole cluster.
 #pragma once
 
-#include "backends/hopper/decode/paged_loader.cuh"
+#include "backends/cuda/ptx/stash.cuh"
+#include "backends/hopper/decode/producer.cuh"
 #include "backends/hopper/decode/swapped_softmax.cuh"
 
 namespace latentia::detail::hopper {
 
-template <class Products>
+template <class Products, class Params>
 struct SwappedDecode {
   static constexpr int kRows = Products::kRows;
   static constexpr int kThreads = (2 + kSummers) * kWarpgroupThreads;
@@ -25,7 +27,7 @@ struct SwappedDecode {
   // during its softmax.
   static constexpr bool kSumsLate = kRows == 64;
   using Layout = SwappedLayout<kRows>;
-  using Softmax = SwappedSoftmax<Products>;
+  using Softmax = SwappedSoftmax<Products, Params::kIsSparse>;
   using Weights = typename Softmax::Weights;
 
   struct Shared {
@@ -39,7 +41,7 @@ struct SwappedDecode {
     std::byte queries[kQuerySlots][QueryTile::bytes(kRows)];
     std::byte weight_panels[kWeightSlots][kRows * kPanelRowBytes];  // Rows x keys.
     std::byte keys[kSlots][KeyTile::bytes(kTileKeys)];
-    TileNotes<kSlots> notes;
+    TileNotes<kSlots, 1> notes;
     Weights weights[kWeightSlots];
     typename Softmax::Results results;
     typename Softmax::Scratch softmax;
@@ -61,8 +63,8 @@ struct SwappedDecode {
 
   __device__ static int first_row_of_block() { return static_cast<int>(blockIdx.x) * kRows; }
 
-  __device__ static void score(const PagedDecodeParams& paged, Shared& shared, int warp) {
-    const DecodeParams& params = paged.decode;
+  __device__ static void score(const Params& source, Shared& shared, int warp) {
+    const DecodeParams& params = source.decode;
     const auto hand_over = [&](unsigned tile, bool condition) {
       shared.weight_ring.filled[tile % kWeightSlots].arrive_if(condition & (lane_index() == 0));
     };
@@ -81,7 +83,7 @@ struct SwappedDecode {
         softmax.prepare_mask(left);
         shared.notes.ring.wait_until_full(keys);
         const auto key_tile = shared.key_tile(keys.slot);
-        if constexpr (Shared::KeyTile::kIsNative) fence_keys(paged, left == 1);
+        if constexpr (Shared::KeyTile::kIsNative) fence_keys(source, left == 1);
         float scores[Layout::kValues];
         Products::score(scores, key_tile, query_tile, warp, [&](int index) {
           if (kSumsLate && index % 2 == 0)
@@ -91,7 +93,7 @@ struct SwappedDecode {
 
         const auto at = RingCursor<kWeightSlots>::after(all_tiles);
         shared.weight_ring.wait_until_empty(at);
-        softmax.weigh(scores, left, shared.notes.present[keys.slot].all, key_tile,
+        softmax.weigh(scores, left, shared.notes.present[keys.slot][0].all, key_tile,
                       shared.weights[at.slot], shared_address(shared.weight_panels[at.slot]));
         fence_async_proxy();
         __syncwarp();
@@ -106,28 +108,35 @@ struct SwappedDecode {
   }
 
   // `warp` counts through both summers.
-  __device__ static void sum(const PagedDecodeParams& params, Shared& shared, int warp) {
+  __device__ static void sum(const Params& params, Shared& shared, int warp) {
     RingCursor<Shared::kSlots> keys;
     RingCursor<kWeightSlots> at;
+    Stash<Products::kSumTiles * Layout::kValues, Layout::kThreadRows, kTileKeys> stash;
     for (int record = 0;; record = shared.notes.next(record)) {
       float sums[Products::kSumTiles][Layout::kValues] = {};
+      const auto each_sum = [&](auto visit) { Layout::visit(sums, visit); };
       shared.weight_ring.wait_until_full(at);
       const Piece& piece = shared.notes.pieces[record];
-      for (int tiles = warp_uniform(tile_count(piece));;) {
+      const int tiles = warp_uniform(tile_count(piece));
+      for (int done = 1;; ++done) {
         Products::add_values(sums, shared.key_tile(keys.slot),
                              shared_address(shared.weight_panels[at.slot]),
                              shared.weights[at.slot].value_scales, warp);
-        if (--tiles == 0) break;
+        if (done == tiles) break;
         shared.notes.release(keys.slot, params.cluster_blocks);
         shared.weight_ring.release(at.slot);
+        stash.take(done, each_sum);
         keys.advance();
         at.advance();
         shared.weight_ring.wait_until_full(at);
         const Weights& weights = shared.weights[at.slot];
         if (warp_uniform(weights.rescales)) {
           Layout::scale(sums, [&](int row) { return weights.factors[row]; });
+          Layout::for_rows(
+              [&](int slot, int row) { stash.scale(done, slot, weights.factors[row]); });
         }
       }
+      stash.give_back(tiles - 1, each_sum);
       const bool is_last = warp_uniform(piece.next == Piece::kNone);
       shared.weight_ring.release(at.slot);
       shared.result_ring.wait_until_full(RingCursor<1>::after(record));
@@ -143,26 +152,26 @@ struct SwappedDecode {
 };
 
 // The grid is gang_blocks x partitions.
-template <class Products>
-__global__ void __launch_bounds__(SwappedDecode<Products>::kThreads, 1)
-    decode_swapped(const __grid_constant__ PagedDecodeParams params) {
-  using Kernel = SwappedDecode<Products>;
+template <class Products, class Params>
+__global__ void __launch_bounds__(SwappedDecode<Products, Params>::kThreads, 1)
+    decode_swapped(const __grid_constant__ Params params) {
+  using Kernel = SwappedDecode<Products, Params>;
   constexpr bool kMovesRegisters = Products::kRows == 64;
   constexpr int kScorerExtra = Products::ValueScaler::kRegisters;
   extern __shared__ __align__(kPanelAlignment) std::byte decode_memory[];
   auto& shared = *reinterpret_cast<typename Kernel::Shared*>(decode_memory);
   const int warp = warp_uniform(static_cast<int>(threadIdx.x) / kWarpThreads);
-  const Piece* first = start_block(params, shared);
-  if (first == nullptr) return;
+  using Loader = typename Params::template Loader<typename Kernel::Shared>;
+  if (!Loader::start_block(params, shared)) return;
   if (warp < kWarpgroupWarps) {
     if constexpr (kMovesRegisters) lower_register_limit<32 - kScorerExtra>();
-    PagedLoader(params, shared, warp).run(first);
+    Loader(params, shared, warp).run();
   } else if (warp < 2 * kWarpgroupWarps) {
-    PagedLoader(params, shared, warp - kWarpgroupWarps).load_first_queries(first);
+    Loader(params, shared, warp - kWarpgroupWarps).load_first_queries();
     if constexpr (kMovesRegisters && kScorerExtra > 0) raise_register_limit<128 + kScorerExtra>();
     Kernel::score(params, shared, warp - kWarpgroupWarps);
   } else {
-    if (warp == 2 * kWarpgroupWarps) prefetch_first_keys(params, *first);
+    if (warp == 2 * kWarpgroupWarps) Loader::prefetch(params);
     if constexpr (kMovesRegisters) raise_register_limit<176>();
     Kernel::sum(params, shared, warp - 2 * kWarpgroupWarps);
   }

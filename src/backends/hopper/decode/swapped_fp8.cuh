@@ -4,7 +4,7 @@
 // two. fp8_block's scales multiply each block's scores in float32.
 #pragma once
 
-#include "backends/hopper/decode/fp8_tile.cuh"
+#include "backends/hopper/decode/fp8_widening.cuh"
 #include "backends/hopper/decode/swapped_softmax.cuh"
 
 namespace latentia::detail::hopper {
@@ -197,7 +197,7 @@ struct Fp8Products {
                                           sums[i][Layout::value_at(slot, 1)]));
         }
       }
-      if (first + kRoundRows == kRows) fence_async_proxy();  // The copy engine writes here next.
+      if (first + kRoundRows == kRows) fence_async_proxy();  // TMA writes here next.
       __syncwarp();
       const int byte = lane_index() % kPanelChunks * kChunkBytes;
 #pragma unroll 4
@@ -212,9 +212,6 @@ struct Fp8Products {
   }
 
  private:
-  using KeyBytes = std::uint32_t[kPanelSteps / 2][4];
-  using KeyPanel = std::uint32_t[kPanelSteps][4];
-
   // A power of two that puts a row's largest magnitude just under 2^15, and its inverse.
   template <int kCount>
   __device__ static float2 range_factors(const std::uint32_t (&pairs)[kCount]) {
@@ -250,11 +247,6 @@ struct Fp8Products {
     return {convert(pairs.x), convert(pairs.y), convert(pairs.z), convert(pairs.w)};
   }
 
-  __device__ static void read_keys(KeyBytes& bytes, std::uint32_t matrices) {
-    load_matrices(bytes[0], matrices);
-    load_matrices(bytes[1], matrices + 2 * kChunkBytes);
-  }
-
   // fp8_block keeps this part in bfloat16, whatever the dtype.
   __device__ static void read_rotary(KeyPanel& panel, std::uint32_t matrices) {
 #pragma unroll
@@ -268,20 +260,6 @@ struct Fp8Products {
         }
       }
     }
-  }
-
-  template <class Type>
-  __device__ static void multiply_panel(float (&scores)[Layout::kValues], KeyPanel& keys,
-                                        QueryTile queries, int panel) {
-    pin(keys);
-    begin_products();
-#pragma unroll
-    for (int step = 0; step < kPanelSteps; ++step) {
-      multiply<Type>(scores, keys[step],
-                     queries.template operand<Summed::along_rows>(panel).step(step),
-                     panel > 0 || step > 0);
-    }
-    commit_products();
   }
 };
 

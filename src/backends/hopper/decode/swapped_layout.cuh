@@ -34,6 +34,15 @@ struct SwappedLayout {
     for (int slot = 0; slot < kThreadRows; ++slot) action(slot, first + slot / 2 * 8 + slot % 2);
   }
 
+  // Calls `action(index, slot, sum)` for each of the thread's sums.
+  template <int kTiles, class Action>
+  __device__ static void visit(float (&sums)[kTiles][kValues], Action action) {
+#pragma unroll
+    for (int i = 0; i < kTiles * kValues; ++i) {
+      action(i, slot_of(i % kValues), sums[i / kValues][i % kValues]);
+    }
+  }
+
   template <int kTiles, class FactorOf>
   __device__ static void scale(float (&sums)[kTiles][kValues], FactorOf factor_of) {
     for_rows([&](int slot, int row) {
@@ -43,11 +52,11 @@ struct SwappedLayout {
     });
   }
 
-  // Reduces each row over the warp's 16 keys, into the warp's place in `results`. At each step a
-  // lane hands half of its rows to its partner.
+  // Reduces each row over the warp's 16 keys, into the warp's place in `results`, and with what is
+  // there if it `continues`. At each step a lane hands half of its rows to its partner.
   template <int kStep = 4, int kCount = kThreadRows, class Reduce>
   __device__ static void reduce_keys(float (&values)[kThreadRows], float4* results, int warp,
-                                     Reduce reduce, int first_slot = 0) {
+                                     Reduce reduce, bool continues = false, int first_slot = 0) {
     if constexpr (kStep < kWarpThreads) {
       constexpr int kNext = ceil_div(kCount, 2);
       const bool keeps_upper = (lane_index() & kStep) != 0;
@@ -58,12 +67,13 @@ struct SwappedLayout {
         values[i] = reduce(keeps_upper ? upper : lower,
                            __shfl_xor_sync(kAllLanes, keeps_upper ? lower : upper, kStep));
       }
-      reduce_keys<2 * kStep, kNext>(values, results, warp, reduce,
+      reduce_keys<2 * kStep, kNext>(values, results, warp, reduce, continues,
                                     first_slot + (keeps_upper ? kCount / 2 : 0));
     } else {
 #pragma unroll
       for (int i = 0; i < kCount; ++i) {
-        reinterpret_cast<float*>(results + row_of(first_slot + i))[warp] = values[i];
+        float& result = reinterpret_cast<float*>(results + row_of(first_slot + i))[warp];
+        result = continues ? reduce(result, values[i]) : values[i];
       }
     }
   }

@@ -14,11 +14,14 @@ struct NativeProducts {
   using Layout = SwappedLayout<kRowCount>;
 
   static constexpr int kRows = kRowCount;
-  static constexpr int kSlots = kLatentDim > 256 ? 2 : 4;
-  static constexpr int kQuerySlots = 2;
+  // V4's narrower tiles leave room for a third, in place of the second slot of queries.
+  static constexpr bool kHasThirdSlot = kLatentDim == kV4LatentDim && kRows == 16;
+  static constexpr int kSlots = kLatentDim <= 256 ? 4 : kHasThirdSlot ? 3 : 2;
+  static constexpr int kQuerySlots = kHasThirdSlot ? 1 : 2;
   static constexpr int kWeightSlots = 1;
-  static constexpr int kSumTiles = KeyTile::kLatentPanels / kSummers;
+  static constexpr int kSumTiles = value_panels(kLatentDim) / kSummers;
   static constexpr bool kScalesRows = false;
+  static constexpr float kScoreUnit = 1;
   static constexpr int kKeyDistance = 8;  // From a scoring thread's first key to its second.
 
   __device__ static int first_key(int warp) { return warp * 16 + lane_index() / 4; }
@@ -77,7 +80,7 @@ struct NativeProducts {
         return tile.chunk(row, first + panel, index);
       });
     }
-    fence_async_proxy();  // The copy engine writes here next.
+    fence_async_proxy();  // TMA writes here next.
     sync_threads(barrier, kWarpgroupThreads);
 #pragma unroll
     for (int base = 0; base < kRows; base += kWarpgroupWarps * kCopyRows) {

@@ -5,12 +5,12 @@
 // A row's results depend on its own scores alone, so they have the same bits for every kRows.
 #pragma once
 
-#include "backends/hopper/decode/rescale.cuh"
+#include "backends/cuda/ptx/weight_range.cuh"
 #include "backends/hopper/decode/swapped_layout.cuh"
 
 namespace latentia::detail::hopper {
 
-template <class Products>
+template <class Products, bool kIsSparse>
 class SwappedSoftmax {
   static constexpr int kRows = Products::kRows;
   using Layout = SwappedLayout<kRows>;
@@ -32,12 +32,13 @@ class SwappedSoftmax {
 
   struct alignas(8) RowState {
     float scale;    // From products to powers of two.
-    float maximum;  // In powers of two.
+    float maximum;  // The reference of WeightRange, in powers of two.
   };
 
   struct alignas(16) Scratch {
     float4 highest[kRows];                  // For each warp.
     float4 totals[kRows];                   // Likewise.
+    float4 peaks[kIsSparse ? kRows : 1];    // Likewise, over the whole piece, for max_logits.
     RowState rows[kWarpgroupWarps][kRows];  // A copy for each warp saves a barrier.
     KeySet visible[kRows];
     typename ValueScaler::Scratch value_scaler;
@@ -54,7 +55,8 @@ class SwappedSoftmax {
 #pragma unroll
     for (int base = 0; base < kRows; base += kWarpThreads) {
       RowState& state = scratch_.rows[warp_][(base + lane_index()) % kRows];
-      if constexpr (!Products::kScalesRows) state.scale = params.products.scale_log2;
+      if constexpr (!Products::kScalesRows)
+        state.scale = params.products.scale_log2 * Products::kScoreUnit;
       state.maximum = kLowestMaximum;
     }
     __syncwarp();
@@ -93,13 +95,14 @@ class SwappedSoftmax {
       write_weights(scores, sums, weights, panel);
       float all = 0;
       for (const float sum : sums) all = fmaxf(all, sum);
-      rescales = __any_sync(kAllLanes, any_thread(has_large_values | (all > kSuspectWeight),
+      rescales = __any_sync(kAllLanes, any_thread(has_large_values | (all > Range::kSuspectWeight),
                                                   kScorerBarrier, kWarpgroupThreads));
     }
     if (rescales) {
       raise_maxima(scores, weights);
       write_weights(scores, sums, weights, panel);
     }
+    if (wants_maxima()) find_highest(scores, scratch_.peaks, !is_first_tile_);
     is_first_tile_ = false;
     weights.rescales = rescales;
     Layout::for_rows([&](int slot, int /*row*/) { totals_[slot] += sums[slot]; });
@@ -113,23 +116,28 @@ class SwappedSoftmax {
       const float4 warps = scratch_.totals[row];
       const float total = (warps.x + warps.y) + (warps.z + warps.w);
       const bool is_live = first_row_ + row < params_.output.live_rows(piece_);
-      results.normalisers[row] = reciprocal_or_zero(total) * (cache_scale * value_scaler_.unit());
+      const RowState state = scratch_.rows[warp_][row];
+      const float lse = log_sum(state.maximum, total);
+      float factor = reciprocal_or_zero(total) * (cache_scale * value_scaler_.unit());
+      if (kIsSparse) factor *= params_.output.sink_factor(piece_, first_row_ + row, lse);
+      results.normalisers[row] = factor;
       results.destinations[row] =
           is_live ? params_.output.out_row(piece_, first_row_ + row) : nullptr;
-      if (is_live) {
-        *params_.output.lse_of(piece_, first_row_ + row) =
-            log_sum(scratch_.rows[warp_][row].maximum, total);
+      if (is_live) params_.output.write_lse(piece_, first_row_ + row, lse);
+      if (is_live && wants_maxima()) {
+        params_.output.write_max_logit(piece_, first_row_ + row,
+                                       largest_of(scratch_.peaks[row]) * state.scale);
       }
     }
     __syncwarp();
   }
 
  private:
-  // Memory limits a 16-bit cache here, which leaves time to give a dominant key a weight of
-  // exactly 1.
-  static constexpr int kMargin = Products::KeyTile::kIsNative ? 0 : kRescaleMargin;
-  static constexpr float kSuspectWeight = suspect_weight(kMargin);
+  // Memory limits a 16-bit cache here, which leaves time to give a dominant key an exact
+  // weight.
+  using Range = WeightRange<typename Products::Operand, !Products::KeyTile::kIsNative>;
 
+  __device__ bool wants_maxima() const { return kIsSparse && params_.output.has_max_logits(); }
   __device__ bool is_open(int tiles_left) const { return tiles_left > masked_tiles_; }
 
   __device__ void write_weights(const float (&scores)[Layout::kValues],
@@ -169,13 +177,22 @@ class SwappedSoftmax {
     });
   }
 
-  __device__ void raise_maxima(const float (&scores)[Layout::kValues], Weights& weights) {
+  __device__ static float largest_of(float4 warps) {
+    return fmaxf(fmaxf(warps.x, warps.y), fmaxf(warps.z, warps.w));
+  }
+
+  __device__ void find_highest(const float (&scores)[Layout::kValues], float4* results,
+                               bool continues) const {
     float highest[Layout::kThreadRows];
     Layout::for_rows([&](int slot, int /*row*/) {
       highest[slot] = fmaxf(scores[Layout::value_at(slot, 0)], scores[Layout::value_at(slot, 1)]);
     });
-    Layout::reduce_keys(highest, scratch_.highest, warp_,
-                        [](float a, float b) { return fmaxf(a, b); });
+    Layout::reduce_keys(
+        highest, results, warp_, [](float a, float b) { return fmaxf(a, b); }, continues);
+  }
+
+  __device__ void raise_maxima(const float (&scores)[Layout::kValues], Weights& weights) {
+    find_highest(scores, scratch_.highest, false);
     value_scaler_.propose(scratch_.value_scaler, warp_);
     sync_threads(kScorerBarrier, kWarpgroupThreads);
     const float value_factor = value_scaler_.agree(scratch_.value_scaler);
@@ -184,11 +201,9 @@ class SwappedSoftmax {
 #pragma unroll
     for (int base = 0; base < kRows; base += kWarpThreads) {
       const int own_row = (base + lane_index()) % kRows;
-      const float4 warps = scratch_.highest[own_row];
       const auto [scale, old] = scratch_.rows[warp_][own_row];
-      const float candidate =
-          __fmul_rn(fmaxf(fmaxf(warps.x, warps.y), fmaxf(warps.z, warps.w)), scale);
-      const float maximum = candidate > old + kMargin ? candidate : old;
+      const float candidate = __fmul_rn(largest_of(scratch_.highest[own_row]), scale);
+      const float maximum = Range::raised(old, candidate);
       const float factor = fast_exp2(old - maximum);
       Layout::for_rows([&](int slot, int row) {
         if (slot / 8 * kWarpThreads == base) {

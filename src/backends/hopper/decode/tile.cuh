@@ -2,7 +2,7 @@
 //
 // A tile stores groups of eight rows one after another, and each group holds its slice of every
 // panel. A group is thus one box for the copy engine and one contiguous run of the cache, whatever
-// the page size. The last panel is the rotary part, padded with zeros.
+// the page size. The rotary part's panel follows the latent's, padded with zeros.
 #pragma once
 
 #include <concepts>
@@ -16,18 +16,26 @@ namespace latentia::detail::hopper {
 constexpr int kTileKeys = 64;
 constexpr int kGroupRows = 8;
 constexpr int kPanelChunks = kPanelRowBytes / kChunkBytes;
-constexpr int kPanelSteps = kPanelColumns / kProductDepth;
 constexpr int kCopyRows = kWarpThreads / kPanelChunks;  // A warp copies these at once.
+
+// The latent of DeepSeek-V4, whose rotary part is a value too.
+constexpr int kV4LatentDim = 448;
+
+constexpr int value_panels(int latent_dim) {
+  return latent_dim / kPanelColumns + (latent_dim == kV4LatentDim ? 1 : 0);
+}
 
 // The row of a warp's kCopyRows that this lane helps to copy.
 __device__ inline int lane_copy_row() { return lane_index() / kPanelChunks; }
 
-template <int kLatentDim>
+// Spare panels are left to the kernel.
+template <int kLatentDim, int kSparePanels = 0>
 struct Tile {
   static constexpr bool kIsNative = true;
+  static constexpr bool kHasScalePlane = false;
   static constexpr int kLatentPanels = kLatentDim / kPanelColumns;
   static constexpr int kRotaryPanel = kLatentPanels;
-  static constexpr int kGroupBytes = (kLatentPanels + 1) * kPanelAlignment;
+  static constexpr int kGroupBytes = (kLatentPanels + 1 + kSparePanels) * kPanelAlignment;
   static constexpr int kBoxBytes = kGroupBytes;
 
   static constexpr int bytes(int rows) { return rows / kGroupRows * kGroupBytes; }

@@ -1,8 +1,9 @@
 // Decode for many rows. The queries stay in registers, which leaves room for three key tiles.
 //
 // Tiles:    64 rows x 64 keys. A piece's queries pass through the key ring as one more tile. A
-//           tile's weights overwrite its rotary panel, and a piece's results its last tile.
-// Warps:    a producer warpgroup (paged_loader.cuh); a scorer, which holds the queries, does the
+//           tile's weights overwrite its rotary panel, or fill a spare one if that is a value too.
+//           A piece's results overwrite its last tile.
+// Warps:    a producer warpgroup (producer.cuh); a scorer, which holds the queries, does the
 //           softmax and sums the last 64 columns; and a summer, which sums all the others. The
 //           summer's products for one tile run while the scorer does the softmax of the next.
 // Barriers: one ring, emptied by scorer and summer of every block in the cluster. For each tile
@@ -10,22 +11,25 @@
 //           under way, to multiply. Each slot has its own pair of named barriers for that.
 #pragma once
 
-#include "backends/hopper/decode/paged_loader.cuh"
-#include "backends/hopper/decode/rescale.cuh"
+#include "backends/cuda/ptx/stash.cuh"
+#include "backends/cuda/ptx/weight_range.cuh"
+#include "backends/hopper/decode/producer.cuh"
 
 namespace latentia::detail::hopper {
 
-template <class Element, int kLatentDim>
+template <class Element, int kLatentDim, class Params>
 struct WideDecode {
   static constexpr int kRows = 64;
   static constexpr int kThreads = 3 * kWarpgroupThreads;
   static constexpr int kSlots = 3;
-  using DecodeTile = Tile<kLatentDim>;
+  // The panels that are values, and whose queries stay in registers.
+  static constexpr int kPanels = value_panels(kLatentDim);
+  static constexpr int kWeightPanel = kPanels;
+  static constexpr bool kRopeInValue = kPanels * kPanelColumns > kLatentDim;
+  using DecodeTile = Tile<kLatentDim, kRopeInValue ? 1 : 0>;
   using Cursor = RingCursor<kSlots>;
-  static constexpr int kPanels = DecodeTile::kLatentPanels;
+  using Range = WeightRange<Element, true>;
   static constexpr int kPanelValues = kPanelColumns / 2;  // Of an accumulator, in a thread.
-
-  static constexpr float kSuspectWeight = suspect_weight(kRescaleMargin);
 
   enum NamedBarrier { kScorer = 1, kSummer, kRescale, kMultiply = kRescale + kSlots };
 
@@ -38,9 +42,10 @@ struct WideDecode {
 
     std::byte tiles[kSlots][DecodeTile::bytes(kTileKeys)];
     std::byte rotary_queries[kRows * kPanelRowBytes];
-    TileNotes<kSlots> notes;
+    TileNotes<kSlots, Params::kListTokens> notes;
     float2 rescales[kSlots][kRows / 2];  // For the two rows of each quad of lanes.
     float2 normalisers[kSlots][kRows / 2];
+    float2 highest[Params::kIsSparse ? kRows / 2 : 1];  // Products, if max_logits is wanted.
 
     __device__ void init_barriers(int cluster_blocks) {
       notes.ring.init(2 * kWarpgroupWarps * cluster_blocks);
@@ -56,7 +61,7 @@ struct WideDecode {
   // What scorer and summer have in common: a thread holds rows row_of(0) and row_of(1).
   class Consumer {
    public:
-    __device__ Consumer(const PagedDecodeParams& params, Shared& shared, int warp)
+    __device__ Consumer(const Params& params, Shared& shared, int warp)
         : params_(params), shared_(shared), warp_(warp) {}
 
    protected:
@@ -107,9 +112,9 @@ struct WideDecode {
     __device__ static void add_values(float (&sums)[kValues], DecodeTile tile, int first_panel) {
 #pragma unroll
       for (int step = 0; step < kPanelSteps; ++step) {
-        multiply<Element>(
-            sums, tile.template operand<Summed::along_rows>(DecodeTile::kRotaryPanel).step(step),
-            tile.template operand<Summed::down_columns>(first_panel).step(step), true);
+        multiply<Element>(sums, tile.template operand<Summed::along_rows>(kWeightPanel).step(step),
+                          tile.template operand<Summed::down_columns>(first_panel).step(step),
+                          true);
       }
     }
 
@@ -132,7 +137,7 @@ struct WideDecode {
       release(slot);
     }
 
-    const PagedDecodeParams& params_;
+    const Params& params_;
     Shared& shared_;
     const int warp_;
   };
@@ -143,6 +148,8 @@ struct WideDecode {
 
     __device__ void run() {
       Cursor at;
+      OwnStash stash;
+      const auto each_sum = [&](auto visit) { visit_sums(sums_, visit); };
       for (int record = 0;; record = shared_.notes.next(record)) {
         shared_.notes.ring.wait_until_full(at);
         const Piece& piece = shared_.notes.pieces[record];
@@ -155,12 +162,17 @@ struct WideDecode {
         for (int tile = 0; tile < tiles; ++tile) {
           shared_.notes.ring.wait_until_full(at);
           fence_keys(params_, tile == tiles - 1);
-          const bool is_open = tile < open && shared_.notes.present[at.slot].all == kAllKeys;
+          const bool is_open = Params::kListTokens == 1 && tile < open &&
+                               shared_.notes.present[at.slot][0].all == kAllKeys;
           float scores[kPanelValues];
           score(scores, shared_.key_tile(at.slot), tile > 0, previous);
-          if (tile > 0) this->release(previous);
+          if (tile > 0) {
+            this->release(previous);
+            stash.take(tile, each_sum);
+          }
           if (!is_open) mask(scores, piece, tile, at.slot);
-          share_weights(scores, at.slot, tile == 0);
+          if (wants_maxima()) note_highest(scores, tile == 0);
+          share_weights(scores, at.slot, tile, stash);
           pin(sums_);
           begin_products();
           this->add_values(sums_, shared_.key_tile(at.slot), kPanels - 1);
@@ -169,7 +181,7 @@ struct WideDecode {
           at.advance();
         }
         const bool is_last = warp_uniform(piece.next == Piece::kNone);
-        finish(piece, previous);
+        finish(piece, previous, [&] { stash.give_back(tiles - 1, each_sum); });
         if (is_last) return;
       }
     }
@@ -179,11 +191,20 @@ struct WideDecode {
     using Consumer::shared_;
     using Consumer::warp_;
 
+    using OwnStash = Stash<kPanelValues, 2, kTileKeys>;
+
+    // Those whose queries stay in shared memory.
+    static constexpr int kRotarySteps = kRopeInValue ? 0 : kPanelSteps;
+
+    __device__ bool wants_maxima() const {
+      return Params::kIsSparse && params_.decode.output.has_max_logits();
+    }
+
     __device__ void start(int slot) {
       const std::uint32_t corner = this->first_block(shared_.key_tile(slot));
       const unsigned lane = lane_index();
 #pragma unroll
-      for (int step = 0; step < kPanelSteps; ++step) {
+      for (int step = 0; step < kRotarySteps; ++step) {
         std::uint32_t pairs[4];
         load_matrices(pairs, this->block_at(corner, DecodeTile::kRotaryPanel, step));
         store_matrices(shared_address(shared_.rotary_queries) +
@@ -209,7 +230,7 @@ struct WideDecode {
       const SharedOperand<Summed::along_rows> rotary(shared_address(shared_.rotary_queries));
       begin_products();
 #pragma unroll
-      for (int step = 0; step < kPanelSteps; ++step) {
+      for (int step = 0; step < kRotarySteps; ++step) {
         multiply<Element>(
             scores, rotary.step(step),
             keys.template operand<Summed::along_rows>(DecodeTile::kRotaryPanel).step(step),
@@ -219,7 +240,8 @@ struct WideDecode {
       for (int i = 0; i < kPanels * kPanelSteps; ++i) {
         multiply<Element>(
             scores, queries_[i],
-            keys.template operand<Summed::along_rows>(i / kPanelSteps).step(i % kPanelSteps), true);
+            keys.template operand<Summed::along_rows>(i / kPanelSteps).step(i % kPanelSteps),
+            i + kRotarySteps > 0);
       }
       commit_products();
       arrive_threads_if(has_previous, kMultiply + previous, 2 * kWarpgroupThreads);
@@ -234,9 +256,16 @@ struct WideDecode {
 #pragma unroll
       for (int half = 0; half < 2; ++half) {
         const int row = first_row_of_block() + this->row_of(half);
-        KeySet visible = decode.mask.visible_keys(piece, row, piece.key_begin + tile * kTileKeys,
-                                                  decode.mask.hidden_tokens(piece, row));
-        visible = (visible & shared_.notes.present[slot].all) >> lane_index() % 4 * 2;
+        KeySet visible;
+        if constexpr (Params::kIsSparse) {
+          const int token = min(decode.mask.heads.quotient(row), Params::kListTokens - 1);
+          visible = shared_.notes.present[slot][token].all;
+        } else {
+          visible = shared_.notes.present[slot][0].all &
+                    decode.mask.visible_keys(piece, row, piece.key_begin + tile * kTileKeys,
+                                             decode.mask.hidden_tokens(piece, row));
+        }
+        visible >>= lane_index() % 4 * 2;
 #pragma unroll
         for (int i = 0; i < kPanelValues / 2; ++i) {
           if ((visible & KeySet{1} << (i / 2 * 8 + i % 2)) == 0)
@@ -245,8 +274,7 @@ struct WideDecode {
       }
     }
 
-    // Raises one row's maximum, and returns the factor for what was summed before.
-    __device__ float raise_maximum(const float (&scores)[kPanelValues], int half) {
+    __device__ static float highest_of(const float (&scores)[kPanelValues], int half) {
       float even = scores[half * 2];
       float odd = scores[half * 2 + 1];
 #pragma unroll
@@ -256,9 +284,21 @@ struct WideDecode {
       }
       float highest = fmaxf(even, odd);
       highest = fmaxf(highest, __shfl_xor_sync(kAllLanes, highest, 1));
-      highest = fmaxf(highest, __shfl_xor_sync(kAllLanes, highest, 2));
-      highest = __fmul_rn(highest, params_.decode.products.scale_log2);
-      const float maximum = highest > maxima_[half] + kRescaleMargin ? highest : maxima_[half];
+      return fmaxf(highest, __shfl_xor_sync(kAllLanes, highest, 2));
+    }
+
+    // The first lane of each quad keeps them.
+    __device__ void note_highest(const float (&scores)[kPanelValues], bool is_first) const {
+      const float2 own{highest_of(scores, 0), highest_of(scores, 1)};
+      if (lane_index() % 4 != 0) return;
+      float2& kept = shared_.highest[this->quad()];
+      kept = is_first ? own : float2{fmaxf(own.x, kept.x), fmaxf(own.y, kept.y)};
+    }
+
+    // Raises one row's maximum, and returns the factor for what was summed before.
+    __device__ float raise_maximum(const float (&scores)[kPanelValues], int half) {
+      const float maximum = Range::raised(
+          maxima_[half], __fmul_rn(highest_of(scores, half), params_.decode.products.scale_log2));
       const float factor = fast_exp2(maxima_[half] - maximum);
       maxima_[half] = maximum;
       totals_[half] = __fmul_rn(totals_[half], factor);
@@ -282,21 +322,24 @@ struct WideDecode {
           sums[i % 2] += weights.x + weights.y;
           pairs[i] = pack_pair<Element>(weights.x, weights.y);
         }
-        store_matrices(this->block_at(corner, DecodeTile::kRotaryPanel, step), pairs);
+        store_matrices(this->block_at(corner, kWeightPanel, step), pairs);
       }
       return {sums[0], sums[1]};
     }
 
-    __device__ void share_weights(const float (&scores)[kPanelValues], int slot, bool is_first) {
+    __device__ void share_weights(const float (&scores)[kPanelValues], int slot, int tile,
+                                  OwnStash& stash) {
       // No warp may overwrite the rotary keys before all have scored them.
-      sync_threads(kScorer, kWarpgroupThreads);
+      if (!kRopeInValue) sync_threads(kScorer, kWarpgroupThreads);
       float2 factors{1, 1};
       float2 totals{kInfinity, kInfinity};
-      if (!is_first) totals = write_weights(scores, slot);
-      if (__any_sync(kAllLanes, fmaxf(totals.x, totals.y) > kSuspectWeight)) {
+      if (tile > 0) totals = write_weights(scores, slot);
+      if (__any_sync(kAllLanes, fmaxf(totals.x, totals.y) > Range::kSuspectWeight)) {
         factors = {raise_maximum(scores, 0), raise_maximum(scores, 1)};
         totals = write_weights(scores, slot);
         this->scale(sums_, factors);
+        stash.scale(tile, 0, factors.x);
+        stash.scale(tile, 1, factors.y);
       }
       totals_[0] += totals.x;
       totals_[1] += totals.y;
@@ -306,24 +349,40 @@ struct WideDecode {
       __syncwarp();  // A warp's products read only its own rows of the weights.
     }
 
-    __device__ void finish(const Piece& piece, int slot) {
+    template <class CompleteSums>
+    __device__ void finish(const Piece& piece, int slot, CompleteSums complete_sums) {
 #pragma unroll
       for (float& total : totals_) {
         total += __shfl_xor_sync(kAllLanes, total, 1);
         total += __shfl_xor_sync(kAllLanes, total, 2);
       }
-      const float2 factors{reciprocal_or_zero(totals_[0]), reciprocal_or_zero(totals_[1])};
+      const Output& output = params_.decode.output;
+      const auto factor = [&](int half) {
+        if constexpr (!Params::kIsSparse) return reciprocal_or_zero(totals_[half]);
+        return reciprocal_or_zero(totals_[half]) *
+               output.sink_factor(piece, first_row_of_block() + this->row_of(half),
+                                  log_sum(maxima_[half], totals_[half]));
+      };
+      const float2 factors{factor(0), factor(1)};
       if (lane_index() % 4 == 0) shared_.normalisers[slot][this->quad()] = factors;
       arrive_threads(kMultiply + slot, 2 * kWarpgroupThreads);
 
       const int half = lane_index() % 4;
       const int row = first_row_of_block() + this->row_of(half);
-      if (half < 2 && row < params_.decode.output.live_rows(piece)) {
-        *params_.decode.output.lse_of(piece, row) =
-            half == 0 ? log_sum(maxima_[0], totals_[0]) : log_sum(maxima_[1], totals_[1]);
+      if (wants_maxima()) __syncwarp();
+      if (half < 2 && row < output.live_rows(piece)) {
+        output.write_lse(
+            piece, row,
+            half == 0 ? log_sum(maxima_[0], totals_[0]) : log_sum(maxima_[1], totals_[1]));
+        if (wants_maxima()) {
+          const float2 highest = shared_.highest[this->quad()];
+          output.write_max_logit(
+              piece, row, (half == 0 ? highest.x : highest.y) * params_.decode.products.scale_log2);
+        }
       }
       wait_for_products();
       pin(sums_);
+      complete_sums();
       sync_threads(kScorer, kWarpgroupThreads);
       this->scale(sums_, shared_.normalisers[slot][this->quad()]);
       this->store_panels(sums_, shared_.key_tile(slot), kPanels - 1);
@@ -332,7 +391,7 @@ struct WideDecode {
 
     std::uint32_t queries_[kPanels * kPanelSteps][4];
     float sums_[kPanelValues];
-    float maxima_[2];  // Scaled, in powers of two.
+    float maxima_[2];  // The references of WeightRange, in powers of two.
     float totals_[2];  // Over this thread's keys alone, until finish().
   };
 
@@ -342,22 +401,34 @@ struct WideDecode {
 
     __device__ void run() {
       Cursor at;
+      Stash<(kPanels - 1) * kPanelValues, 2, kTileKeys> stash;
+      const auto each_sum = [&](auto visit) {
+        visit_sums(low_sums_, visit);
+        if constexpr (kHighPanels > 0) visit_sums(high_sums_, visit, kLowPanels * kPanelValues);
+      };
       for (int record = 0;; record = shared_.notes.next(record)) {
         at.advance();  // Past the queries.
         for (float& sum : low_sums_) sum = 0;
         for (float& sum : high_sums_) sum = 0;
         sync_threads(kRescale + at.slot, 2 * kWarpgroupThreads);
         const Piece& piece = shared_.notes.pieces[record];
-        for (int tiles = warp_uniform(tile_count(piece));;) {
+        const int tiles = warp_uniform(tile_count(piece));
+        for (int done = 1;; ++done) {
           sync_threads(kMultiply + at.slot, 2 * kWarpgroupThreads);
           add_tile(shared_.key_tile(at.slot));
-          if (--tiles == 0) break;
+          if (done == tiles) break;
           this->release(at.slot);
+          stash.take(done, each_sum);
           at.advance();
           sync_threads(kRescale + at.slot, 2 * kWarpgroupThreads);
           const float2 factors = shared_.rescales[at.slot][this->quad()];
-          if (this->changes_any_row(factors)) scale_sums(factors);
+          if (this->changes_any_row(factors)) {
+            scale_sums(factors);
+            stash.scale(done, 0, factors.x);
+            stash.scale(done, 1, factors.y);
+          }
         }
+        stash.give_back(tiles - 1, each_sum);
         const bool is_last = warp_uniform(piece.next == Piece::kNone);
         finish(piece, at.slot);
         if (is_last) return;
@@ -407,24 +478,24 @@ struct WideDecode {
 };
 
 // The grid is gang_blocks x partitions.
-template <class Element, int kLatentDim>
-__global__ void __launch_bounds__(WideDecode<Element, kLatentDim>::kThreads, 1)
-    decode_wide(const __grid_constant__ PagedDecodeParams params) {
-  using Kernel = WideDecode<Element, kLatentDim>;
+template <class Element, int kLatentDim, class Params>
+__global__ void __launch_bounds__(WideDecode<Element, kLatentDim, Params>::kThreads, 1)
+    decode_wide(const __grid_constant__ Params params) {
+  using Kernel = WideDecode<Element, kLatentDim, Params>;
   extern __shared__ __align__(kPanelAlignment) std::byte decode_memory[];
   auto& shared = *reinterpret_cast<typename Kernel::Shared*>(decode_memory);
   const int warp = warp_uniform(static_cast<int>(threadIdx.x) / kWarpThreads);
-  const Piece* first = start_block(params, shared);
-  if (first == nullptr) return;
+  using Loader = typename Params::template Loader<typename Kernel::Shared>;
+  if (!Loader::start_block(params, shared)) return;
   if (warp < kWarpgroupWarps) {
     lower_register_limit<24>();
-    PagedLoader(params, shared, warp).run(first);
+    Loader(params, shared, warp).run();
   } else if (warp < 2 * kWarpgroupWarps) {
-    if (warp == kWarpgroupWarps) prefetch_first_keys(params, *first);
+    if (warp == kWarpgroupWarps) Loader::prefetch(params);
     raise_register_limit<224>();
     typename Kernel::Scorer(params, shared, warp % kWarpgroupWarps).run();
   } else {
-    PagedLoader(params, shared, warp % kWarpgroupWarps).load_first_queries(first);
+    Loader(params, shared, warp % kWarpgroupWarps).load_first_queries();
     raise_register_limit<256>();
     typename Kernel::Summer(params, shared, warp % kWarpgroupWarps).run();
   }

@@ -21,6 +21,7 @@ constexpr int kPanelRowBytes = 128;
 constexpr int kPanelAlignment = 1024;
 constexpr int kChunkBytes = 16;
 constexpr int kProductDepth = 16;  // How far along the summed axis one wgmma goes.
+constexpr int kPanelSteps = kPanelColumns / kProductDepth;
 
 __device__ constexpr std::uint32_t swizzled(std::uint32_t row, std::uint32_t chunk) {
   return row * kPanelRowBytes + (chunk ^ (row % 8)) * kChunkBytes;

@@ -64,6 +64,19 @@
     }                                                                                             \
   }
 
+// multiply_e4m3() goes twice as far along the summed axis: a[64 x 32] * b[32 x N].
+#define LATENTIA_DEFINE_MULTIPLY_E4M3(columns, count, p0, p1, p2, p3, p4, p5)                     \
+  __device__ inline void multiply_e4m3(float (&sums)[count], const std::uint32_t (&a)[4],         \
+                                       SharedOperand<Summed::along_rows> b, bool add) {           \
+    asm volatile("{ .reg .pred add; setp.ne.b32 add, " p5 ", 0;\n"                                \
+                 "wgmma.mma_async.sync.aligned.m64n" #columns "k32.f32.e4m3.e4m3"                 \
+                 " {" LATENTIA_NAMES_##count "}, {" p0 ", " p1 ", " p2 ", " p3 "}, " p4           \
+                 ", add, 1, 1; }"                                                                 \
+                 : LATENTIA_SUMS_##count                                                          \
+                 : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "l"(b.descriptor()),               \
+                   "r"(int{add}));                                                                \
+  }
+
 namespace latentia::detail::hopper {
 
 LATENTIA_DEFINE_MULTIPLY(16, 8, "%8", "%9", "%10", "%11", "%12", "%13", "%14")
@@ -72,6 +85,11 @@ LATENTIA_DEFINE_MULTIPLY(64, 32, "%32", "%33", "%34", "%35", "%36", "%37", "%38"
 LATENTIA_DEFINE_MULTIPLY(128, 64, "%64", "%65", "%66", "%67", "%68", "%69", "%70")
 LATENTIA_DEFINE_MULTIPLY(192, 96, "%96", "%97", "%98", "%99", "%100", "%101", "%102")
 LATENTIA_DEFINE_MULTIPLY(256, 128, "%128", "%129", "%130", "%131", "%132", "%133", "%134")
+
+LATENTIA_DEFINE_MULTIPLY_E4M3(16, 8, "%8", "%9", "%10", "%11", "%12", "%13")
+LATENTIA_DEFINE_MULTIPLY_E4M3(32, 16, "%16", "%17", "%18", "%19", "%20", "%21")
+LATENTIA_DEFINE_MULTIPLY_E4M3(64, 32, "%32", "%33", "%34", "%35", "%36", "%37")
+LATENTIA_DEFINE_MULTIPLY_E4M3(128, 64, "%64", "%65", "%66", "%67", "%68", "%69")
 
 }  // namespace latentia::detail::hopper
 // clang-format on

@@ -14,6 +14,7 @@
 //         It computes its softmax during the other warpgroup's turn.
 #pragma once
 
+#include "backends/cuda/ptx/stash.cuh"
 #include "backends/hopper/prefill/load.cuh"
 #include "backends/hopper/prefill/output.cuh"
 
@@ -36,7 +37,7 @@ class MathWarp {
       for (int step = 0; step < idle_steps; ++step) skip_step();
 
       float sums[Shape::kValue / 2] = {};
-      Softmax softmax;
+      Softmax<Element> softmax;
       shared_.query_ring.wait_until_full(item);
       if (steps > idle_steps) {
         attend(work, idle_steps, steps, sums, softmax);
@@ -66,7 +67,7 @@ class MathWarp {
   using Sums = float[Shape::kValue / 2];
 
   __device__ void attend(const Work& work, int first_step, int steps, Sums& sums,
-                         Softmax& softmax) {
+                         Softmax<Element>& softmax) {
     Queries queries;
     Scores scores;
     Weights weights;
@@ -90,6 +91,9 @@ class MathWarp {
     softmax.weigh(scores, params_.log2_scale);
     pack_weights(scores, weights);
 
+    Stash<Shape::kValue / 2, 2, Shape::kStepKeys> stash;
+    const auto each_sum = [&](auto visit) { visit_sums(sums, visit); };
+    int done = 0;
     while (first_key != last_first_key) {
       first_key -= Shape::kStepKeys;
       shared_.key_ring.wait_until_full(use_ + 1);
@@ -112,7 +116,9 @@ class MathWarp {
       pin(scores);
 
       finish_values(weights, sums, use_ - 1);
+      stash.take(++done, each_sum);
       if (moved) {
+        for (int row = 0; row < 2; ++row) stash.scale(done, row, shrink[row]);
 #pragma unroll
         for (int index = 0; index < Shape::kValue / 2; ++index)
           sums[index] *= shrink[row_of(index)];
@@ -126,6 +132,7 @@ class MathWarp {
     start_values(weights, sums, use_);
     pass_turn();
     finish_values(weights, sums, use_);
+    stash.give_back(done, each_sum);
     ++use_;
   }
 

@@ -8,9 +8,9 @@ namespace latentia::detail::hopper::prefill {
 // Saves this warp's result for one part of a split tile. The warp that is last to finish these rows
 // merges all the parts into `sums` and `softmax`, and returns true. It reads its own part back from
 // the scratch too, so that the order of addition does not depend on which warp was last.
-template <class Shape>
+template <class Shape, class Element>
 __device__ bool merge_parts(const Params& params, const Work& work, int warp,
-                            float (&sums)[Shape::kValue / 2], Softmax& softmax) {
+                            float (&sums)[Shape::kValue / 2], Softmax<Element>& softmax) {
   constexpr int kSumVectors = Shape::kPartVectors - 1;
   constexpr int kWarpVectors = Shape::kPartVectors * kWarpThreads;
   constexpr int kSlotVectors = kMathWarps * kWarpVectors;
@@ -73,7 +73,7 @@ __device__ bool merge_parts(const Params& params, const Work& work, int warp,
 // time, so that each store instruction covers whole 128-byte lines.
 template <class Element, int kCount>
 __device__ void write_rows(const Params& params, const Work& work, int warp,
-                           const float (&sums)[kCount], const Softmax& softmax,
+                           const float (&sums)[kCount], const Softmax<Element>& softmax,
                            Panels<1, kWarpRows>& staging) {
   const int lane = thread_lane();
   const std::int64_t first_row = work.first_row + warp * kWarpRows;

@@ -1,6 +1,7 @@
 // The online softmax. A math thread holds a quarter of the columns of two rows.
 #pragma once
 
+#include "backends/cuda/ptx/weight_range.cuh"
 #include "backends/hopper/prefill/layout.cuh"
 
 namespace latentia::detail::hopper::prefill {
@@ -10,11 +11,13 @@ namespace latentia::detail::hopper::prefill {
 __device__ constexpr int row_of(int index) { return index / 2 % 2; }
 __device__ constexpr int column_of(int index) { return index / 4 * 8 + index % 2; }
 
-// Weights are 2^(score - reference), where the reference is an earlier maximum of the row. It is
+// Weights are 2^(score - reference), where the reference follows an earlier maximum. It is
 // updated only when a score somewhere in the warp exceeds its row's reference by more than kSlack,
 // so most steps need no shuffles and no rescaling of the output.
+template <class Element>
 struct Softmax {
-  static constexpr float kSlack = 8;        // Weights are then at most 256, which fits float16.
+  static constexpr float kBias = WeightRange<Element, true>::kBias;
+  static constexpr float kSlack = kBias == 0 ? 8 : 15;  // The weights then still fit float16.
   static constexpr float kLowest = -1e30F;  // It is finite, so a masked row avoids inf - inf.
 
   float reference[2] = {kLowest, kLowest};
@@ -37,7 +40,7 @@ struct Softmax {
     for (int row = 0; row < 2; ++row) {
       peak[row] = fmaxf(peak[row], __shfl_xor_sync(kAllLanes, peak[row], 1));
       peak[row] = fmaxf(peak[row], __shfl_xor_sync(kAllLanes, peak[row], 2));
-      peak[row] = fmaxf(peak[row], reference[row]);
+      peak[row] = fmaxf(peak[row] - kBias, reference[row]);
       shrink[row] = fast_exp2(reference[row] - peak[row]);
       total[row] *= shrink[row];
       reference[row] = peak[row];
