@@ -9,7 +9,9 @@ import torch
 from .formats import real_values, to_rows
 
 # Of a request: ‖out - exact‖ / ‖exact‖.
-RELATIVE_ERROR = {torch.bfloat16: 0.005, torch.float16: 0.001, torch.float32: 0.0001}
+PROMISED_ERROR = 0.005
+# Ordinary inputs are held to what their dtype allows.
+RELATIVE_ERROR = {torch.bfloat16: PROMISED_ERROR, torch.float16: 0.001, torch.float32: 0.0001}
 # One row has fewer values to average over, but must not hide behind the request's others.
 ROW_ALLOWANCE = 4
 LSE_TOLERANCE = {"atol": 0.002, "rtol": 0.0001}
@@ -118,11 +120,11 @@ def prefill(config, q, k_nope, k_rope, v, q_indptr, kv_indptr, causal):
     return out, lse
 
 
-def assert_right(got, exact, q_indptr, unspecified=()):
+def assert_right(got, exact, q_indptr, unspecified=(), limit=None):
     """Rows without keys must be exactly (0, -inf). `unspecified` rows need only be written."""
     (out, lse), (exact_out, exact_lse) = got, exact
     assert (out.shape, lse.shape) == (exact_out.shape, exact_lse.shape)
-    limit = RELATIVE_ERROR[out.dtype]
+    limit = limit or RELATIVE_ERROR[out.dtype]
     wide = out.double()
     errors, norms, lse, exact_lse = torch.stack(
         [(wide - exact_out).square().sum(-1), exact_out.square().sum(-1), lse.double(), exact_lse]
