@@ -31,7 +31,9 @@ def assert_rounded_once(found, wanted):
     torch.testing.assert_close(found.double(), wanted, rtol=rounding, atol=2e-5)
 
 
-@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
+@pytest.mark.parametrize(
+    "dtype", [pytest.param(torch.bfloat16, marks=pytest.mark.memcheck), torch.float16]
+)
 @pytest.mark.parametrize(("heads", "width"), [(1, 512), (20, 512), (64, 128)])
 @pytest.mark.parametrize("norm", ["none", "plain", "weighted"])
 def test_rotate(norm, heads, width, dtype, device):
@@ -48,6 +50,7 @@ def test_rotate(norm, heads, width, dtype, device):
     assert torch.equal(memory, before)
 
 
+@pytest.mark.memcheck
 def test_lists(device):
     requests, positions = integers([0, 0, 1, -1, 2], device), integers([0, 7, 9, 0, 3], device)
     table = integers([[3, 1], [5, -1]], device)
@@ -125,6 +128,7 @@ def owner_of(kind, cache_format, page_size, device):
     return lt.Attention(config, device)
 
 
+@pytest.mark.memcheck
 @pytest.mark.parametrize(
     ("kind", "ratio", "fp8"),
     [("rows", 4, "fp8_v4"), ("rows", 128, "fp8_v4"), ("indexer", 4, "fp8")],
@@ -148,6 +152,7 @@ def test_compress(kind, ratio, fp8, device):
     assert torch.equal(caches[fp8], appended)
 
 
+@pytest.mark.memcheck
 def test_slots_outside_the_caches_are_reported_and_skipped(device):
     owner = owner_of("rows", "native", 32, device)
     stream, cache = Stream(owner, 4, True), owner.new_cache(3)

@@ -93,22 +93,36 @@ def test_every_layer_of_every_model(architecture):
         done += tokens
 
 
+@pytest.mark.parametrize(
+    ("device", "dtype"),
+    [
+        ("cpu", torch.float32),
+        ("cpu", torch.bfloat16),
+        pytest.param("cuda", torch.bfloat16, marks=pytest.mark.gpu),
+    ],
+    ids=str,
+)
 @pytest.mark.parametrize("architecture", ["deepseek_v32", "glm_moe_dsa"])
-def test_the_indexer_has_its_own_rotary_style(architecture):
+def test_the_indexer_has_its_own_rotary_style(architecture, device, dtype):
     model, records = record(architecture, 64)
     expected = [set(row) & set(range(at + 1)) for at, row in enumerate(records[0].picks.tolist())]
 
-    def picked(model):
-        batch = Batch(make_layer(model, records[0].weights), [records[0].hidden])
+    def misses(model):
+        """Of each token, how many picks differ."""
+        layer = make_layer(model, records[0].weights, device=device, dtype=dtype)
+        batch = Batch(layer, [records[0].hidden.to(device)])
         batch.table = batch.table.sort().values  # Slots are then positions.
         batch.step(64)
-        return [set(row) - {-1} for row in batch.layer.step.picks.tolist()]
+        picked = [set(row) - {-1} for row in layer.step.picks.tolist()]
+        assert list(map(len, picked)) == list(map(len, expected))
+        return [len(right - found) for found, right in zip(picked, expected, strict=True)]
 
-    assert picked(model) == expected
+    # Of the 448 picks past the eighth token, rounding changes those that are nearly tied.
+    assert sum(misses(model)) <= (0 if dtype == torch.float32 else 20)
     other = {"half_split": "interleaved", "interleaved": "half_split"}[model.indexer_rotary_style]
-    wrong = picked(dataclasses.replace(model, indexer_rotary_style=other))
-    assert wrong[:8] == expected[:8]
-    assert sum(found != right for found, right in zip(wrong, expected, strict=True)) > 40
+    wrong = misses(dataclasses.replace(model, indexer_rotary_style=other))
+    assert not any(wrong[:8])
+    assert sum(count > 0 for count in wrong) > 40
 
 
 @pytest.mark.parametrize("form", ["absorbed", "expanded", "sparse"])
