@@ -19,8 +19,7 @@ ABSENT_CHIPS = {"a100": 80, "h100": HOPPER, "h200": HOPPER, "b200": 100}
 INDEXER_FORMATS = ["native", "fp8"]
 
 PLAIN = ["batch_invariant"]
-TREES = [*PLAIN, "tree_mask"]
-ALL_OF_DECODE = [*TREES, "empty_lse"]
+ALL_OF_DECODE = [*PLAIN, "tree_mask", "empty_lse"]
 ALL_OF_SPARSE = [*PLAIN, "rope_in_value", "lengths", "sinks", "extra", "max_logits", "empty_lse"]
 
 
@@ -32,16 +31,26 @@ def bfloat16_only(config, name):
     return config.dtype == torch.bfloat16
 
 
+def has_v4_rows(config, formats):
+    return (config.latent_dim, config.rope_dim) == (448, 64) and config.cache_format in formats
+
+
 def hopper_rows(config, name):
-    if config.cache_format != "native":
-        return (config.latent_dim, config.rope_dim) == (512, 64)
-    if config.batch_invariant and name.endswith(("_16", "_32")):
+    is_native = config.cache_format == "native"
+    if is_native and config.batch_invariant and name.endswith(("_16", "_32")):
         return False
+    if config.rope_in_value:
+        return has_v4_rows(config, ["native", "fp8_v4"]) and config.dtype == torch.bfloat16
+    if not is_native:
+        return (config.latent_dim, config.rope_dim) == (512, 64) and config.cache_format in FORMATS
     return config.latent_dim in (256, 512) and config.rope_dim in range(0, 65, 8)
 
 
 def portable_rows(config, name):
-    return (config.latent_dim, config.rope_dim) in {(512, 64), (256, 64), (256, 32), (512, 0)}
+    if config.rope_in_value:
+        return has_v4_rows(config, ["native", "fp8", "fp8_v4"])
+    sizes = {(512, 64), (256, 64), (256, 32), (512, 0)}
+    return (config.latent_dim, config.rope_dim) in sizes and config.cache_format in FORMATS
 
 
 def gpu_heads(config, name):
@@ -49,9 +58,17 @@ def gpu_heads(config, name):
     return sizes in {(128, 64, 128), (192, 64, 256), (64, 64, 128), (64, 32, 64)}
 
 
+def within_gpu_indexer_limits(config):
+    return config.top_k <= 4096 and config.max_context <= 2**20
+
+
+def hopper_index_keys(config, name):
+    return within_gpu_indexer_limits(config) and config.heads in (16, 32, 64) and config.dim == 128
+
+
 def portable_index_keys(config, name):
-    fits = config.heads <= 128 and config.top_k <= 4096 and config.max_context <= 2**20
-    return fits and config.dim in range(16, 129, 16)
+    fits = config.heads <= 128 and config.dim in range(16, 129, 16)
+    return within_gpu_indexer_limits(config) and fits
 
 
 @dataclass(frozen=True)
@@ -68,11 +85,12 @@ HOPPER_DECODE, PORTABLE_DECODE = "hopper_decode_(16|32|64|128|192|256)", "portab
 IN_PAIRS = "cpu_{}_(amx|avx512_bf16)".format
 IN_FLOATS = "cpu_{0}_(avx512|avx2|generic)|reference_{0}".format
 TABLE = [
-    Row(HOPPER_DECODE, "decode", ON_HOPPER, FORMATS, TREES, hopper_rows),
-    Row(HOPPER_DECODE, "sparse", ON_HOPPER, FORMATS, PLAIN, hopper_rows),
+    Row(HOPPER_DECODE, "decode", ON_HOPPER, FORMATS, ALL_OF_DECODE, hopper_rows),
+    Row(HOPPER_DECODE, "sparse", ON_HOPPER, SPARSE_FORMATS, ALL_OF_SPARSE, hopper_rows),
     Row("hopper_prefill", "prefill", ON_HOPPER, SPARSE_FORMATS, PLAIN, gpu_heads),
-    Row(PORTABLE_DECODE, "decode", FROM_AMPERE, FORMATS, TREES, portable_rows),
-    Row(PORTABLE_DECODE, "sparse", FROM_AMPERE, FORMATS, PLAIN, portable_rows),
+    Row("hopper_indexer", "indexer", ON_HOPPER, ["fp8"], [], hopper_index_keys),
+    Row(PORTABLE_DECODE, "decode", FROM_AMPERE, FORMATS, ALL_OF_DECODE, portable_rows),
+    Row(PORTABLE_DECODE, "sparse", FROM_AMPERE, SPARSE_FORMATS, ALL_OF_SPARSE, portable_rows),
     Row("portable_prefill", "prefill", FROM_AMPERE, SPARSE_FORMATS, PLAIN, gpu_heads),
     Row("portable_indexer", "indexer", FROM_AMPERE, INDEXER_FORMATS, [], portable_index_keys),
     Row(IN_PAIRS("decode"), "decode", ON_CPU, ["native"], ALL_OF_DECODE, bfloat16_only),

@@ -21,8 +21,13 @@ ODD_SIZES = [
     {"latent_dim": 448},
     {"nope_dim": 32},
 ]
-
-
+INDEXER_SIZES = [
+    *({"heads": heads} for heads in (3, 16, 32, 48, 64)),
+    {"dim": 64},
+    {"top_k": 4096, "max_context": 2**20},
+    {"top_k": 4097},
+    {"max_context": 2**20 + 1},
+]
 DTYPES = (torch.bfloat16, torch.float16, torch.float32)
 
 
@@ -48,7 +53,7 @@ def attention_configs():
 
 def indexer_configs():
     for sizes, dtype, cache_format in itertools.product(
-        ({"heads": 64, "top_k": 2048}, {"heads": 3}, {"dim": 64}, {"top_k": 5000}),
+        INDEXER_SIZES,
         DTYPES,
         support.INDEXER_FORMATS,
     ):
@@ -81,19 +86,31 @@ def test_each_kernel_takes_what_the_table_says(device):
             assert takes == support.must_take(report, config, chip), f"{report} for {config}"
 
 
+def own_backend(device):
+    return {0: "cpu", support.HOPPER: "hopper"}.get(support.chip_of(device), "portable")
+
+
+def chosen_backends(reports):
+    return {report.operation: report.backend for report in reports if report.verdict == "chosen"}
+
+
 @pytest.mark.parametrize("cache_format", FORMATS)
 def test_the_chips_own_back_end_is_chosen(device, cache_format):
-    chip = support.chip_of(device)
-    own = {0: "cpu", support.HOPPER: "hopper"}.get(chip, "portable")
     for heads, requests, max_q_len, invariant in itertools.product(
         (8, 16, 64, 128), (1, 64), (1, 4), (False, True)
     ):
         config = make_config(heads=heads, cache_format=cache_format, batch_invariant=invariant)
         reports = lt.explain(config, device, requests, max_q_len, operations=OPERATIONS)
-        chosen = {
-            report.operation: report.backend for report in reports if report.verdict == "chosen"
-        }
-        assert chosen == dict.fromkeys(OPERATIONS, own), config
+        assert chosen_backends(reports) == dict.fromkeys(OPERATIONS, own_backend(device)), config
+
+
+@pytest.mark.parametrize("cache_format", ["native", "fp8_v4"])
+@pytest.mark.parametrize("heads", [8, 64, 128])
+def test_the_chips_own_back_end_is_chosen_for_v4s_rows(device, heads, cache_format):
+    config = make_config(heads=heads, cache_format=cache_format, latent_dim=448, rope_in_value=True)
+    assert chosen_backends(lt.explain(config, device, operations=["sparse"])) == {
+        "sparse": own_backend(device)
+    }
 
 
 def test_the_instruction_sets_that_pytorch_finds_are_used():
