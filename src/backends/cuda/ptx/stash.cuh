@@ -24,7 +24,7 @@ class Stash {
     volatile float* kept = memory();
     each([&](int index, int row, float& sum) {
       kept[index] = steps == kPeriod ? sum : fmaf(kept[index], kept[kValues + row], sum);
-      sum = 0;
+      sum *= 0;  // Given a constant, ptxas allocates anew and spills in the producer warps.
     });
     for (int row = 0; row < kRows; ++row) kept[kValues + row] = 1;
   }

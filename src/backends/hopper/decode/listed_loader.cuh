@@ -79,8 +79,8 @@ class ListedLoader : Producer<Shared> {
         // The queries' slot may be the last to fall free, and must not hold the keys up.
         if (!Shared::kHasOneRing && round > 0 && begin == piece.key_begin) load_queries(piece);
         begin += kTileKeys;
-      } while (begin < piece.key_end);
-      if (piece.next == Piece::kNone) return;
+      } while (begin < warp_uniform(piece.key_end));
+      if (warp_uniform(piece.next) == Piece::kNone) return;
       if (round == 0) prefetch_piece(1);  // Any sooner, it would delay the first keys.
     }
   }

@@ -30,6 +30,8 @@ struct WideDecode {
   using Cursor = RingCursor<kSlots>;
   using Range = WeightRange<Element, true>;
   static constexpr int kPanelValues = kPanelColumns / 2;  // Of an accumulator, in a thread.
+  // Both consumers use one, since the stack frame would otherwise hold one for each.
+  using SumStash = Stash<(kPanels - 1) * kPanelValues, 2, kTileKeys>;
 
   enum NamedBarrier { kScorer = 1, kSummer, kRescale, kMultiply = kRescale + kSlots };
 
@@ -146,9 +148,8 @@ struct WideDecode {
    public:
     using Consumer::Consumer;
 
-    __device__ void run() {
+    __device__ void run(SumStash& stash) {
       Cursor at;
-      OwnStash stash;
       const auto each_sum = [&](auto visit) { visit_sums(sums_, visit); };
       for (int record = 0;; record = shared_.notes.next(record)) {
         shared_.notes.ring.wait_until_full(at);
@@ -190,8 +191,6 @@ struct WideDecode {
     using Consumer::params_;
     using Consumer::shared_;
     using Consumer::warp_;
-
-    using OwnStash = Stash<kPanelValues, 2, kTileKeys>;
 
     // Those whose queries stay in shared memory.
     static constexpr int kRotarySteps = kRopeInValue ? 0 : kPanelSteps;
@@ -308,7 +307,7 @@ struct WideDecode {
     // Returns the sums of this thread's weights for its two rows.
     __device__ float2 write_weights(const float (&scores)[kPanelValues], int slot) const {
       const std::uint32_t corner = this->first_block(shared_.key_tile(slot));
-      float sums[2] = {};
+      float sums[2] = {-0.0F, -0.0F};  // Unlike zero, this takes no instruction to add.
 #pragma unroll
       for (int step = 0; step < kPanelSteps; ++step) {
         std::uint32_t pairs[4];
@@ -328,7 +327,7 @@ struct WideDecode {
     }
 
     __device__ void share_weights(const float (&scores)[kPanelValues], int slot, int tile,
-                                  OwnStash& stash) {
+                                  SumStash& stash) {
       // No warp may overwrite the rotary keys before all have scored them.
       if (!kRopeInValue) sync_threads(kScorer, kWarpgroupThreads);
       float2 factors{1, 1};
@@ -399,9 +398,8 @@ struct WideDecode {
    public:
     using Consumer::Consumer;
 
-    __device__ void run() {
+    __device__ void run(SumStash& stash) {
       Cursor at;
-      Stash<(kPanels - 1) * kPanelValues, 2, kTileKeys> stash;
       const auto each_sum = [&](auto visit) {
         visit_sums(low_sums_, visit);
         if constexpr (kHighPanels > 0) visit_sums(high_sums_, visit, kLowPanels * kPanelValues);
@@ -464,8 +462,8 @@ struct WideDecode {
     }
 
     __device__ void finish(const Piece& piece, int slot) {
-      scale_sums(shared_.normalisers[slot][this->quad()]);
       sync_threads(kSummer, kWarpgroupThreads);  // Every warp has read the values.
+      scale_sums(shared_.normalisers[slot][this->quad()]);
       this->store_panels(low_sums_, shared_.key_tile(slot), 0);
       if constexpr (kHighPanels > 0)
         this->store_panels(high_sums_, shared_.key_tile(slot), kLowPanels);
@@ -487,17 +485,18 @@ __global__ void __launch_bounds__(WideDecode<Element, kLatentDim, Params>::kThre
   const int warp = warp_uniform(static_cast<int>(threadIdx.x) / kWarpThreads);
   using Loader = typename Params::template Loader<typename Kernel::Shared>;
   if (!Loader::start_block(params, shared)) return;
+  typename Kernel::SumStash stash;
   if (warp < kWarpgroupWarps) {
     lower_register_limit<24>();
     Loader(params, shared, warp).run();
   } else if (warp < 2 * kWarpgroupWarps) {
     if (warp == kWarpgroupWarps) Loader::prefetch(params);
     raise_register_limit<224>();
-    typename Kernel::Scorer(params, shared, warp % kWarpgroupWarps).run();
+    typename Kernel::Scorer(params, shared, warp % kWarpgroupWarps).run(stash);
   } else {
     Loader(params, shared, warp % kWarpgroupWarps).load_first_queries();
     raise_register_limit<256>();
-    typename Kernel::Summer(params, shared, warp % kWarpgroupWarps).run();
+    typename Kernel::Summer(params, shared, warp % kWarpgroupWarps).run(stash);
   }
 }
 
