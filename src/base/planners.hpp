@@ -2,27 +2,31 @@
 #pragma once
 
 #include <algorithm>
-#include <memory>
-#include <vector>
+#include <array>
+#include <atomic>
+#include <cstddef>
+#include <cstdint>
 
 #include "base/message.hpp"
 
 namespace latentia::detail {
 
 // The threads that have planned on one object. A thread that never has may use anyone's plan. The
-// object's lock guards it.
+// object's lock guards it. Planning must not allocate, so only the latest kMostThreads are kept.
 class Planners {
  public:
   void add_this_thread() {
-    if (!threads_.empty() && is_this_thread(threads_.back())) return;
-    std::erase_if(threads_, [](const Thread& one) { return one.expired() || is_this_thread(one); });
-    threads_.emplace_back(this_thread());
+    auto* const own = std::min(find_this_thread(), &threads_.back());
+    std::rotate(threads_.data(), own, own + 1);
+    threads_.front() = this_thread();
+    count_ = std::max(count_, own + 1 - threads_.data());
   }
 
   // `owner` is the class of the object.
   void require_own_plan(const char* owner) const {
-    if (threads_.size() < 2 || is_this_thread(threads_.back())) return;
-    if (std::ranges::any_of(threads_, is_this_thread)) {
+    const Thread* const end = threads_.data() + count_;
+    if (threads_.front() != this_thread() &&
+        std::find(threads_.data(), end, this_thread()) != end) {
       fail("another thread has replaced this thread's plan; give each thread its own ", owner,
            ", or hold a lock from plan to the step's end");
     }
@@ -30,15 +34,20 @@ class Planners {
 
  private:
   // Unlike a thread's id, this is never given to a later thread.
-  using Thread = std::weak_ptr<const bool>;
+  using Thread = std::uint64_t;
+  static constexpr int kMostThreads = 1024;
 
-  static const std::shared_ptr<const bool>& this_thread() {
-    thread_local const auto token = std::make_shared<const bool>();
-    return token;
+  static Thread this_thread() {
+    static std::atomic<Thread> threads_seen = 0;
+    thread_local const Thread number = ++threads_seen;
+    return number;
   }
-  static bool is_this_thread(const Thread& thread) { return thread.lock() == this_thread(); }
+  Thread* find_this_thread() {
+    return std::find(threads_.data(), threads_.data() + count_, this_thread());
+  }
 
-  std::vector<Thread> threads_;  // The last one made the current plan.
+  std::array<Thread, kMostThreads> threads_{};  // The first one made the current plan.
+  std::ptrdiff_t count_ = 0;
 };
 
 }  // namespace latentia::detail
