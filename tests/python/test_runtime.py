@@ -138,6 +138,17 @@ def test_the_kernels_are_checked_once_unless_told_not_to(monkeypatch):
     assert checked == [network.runtime.attention]
 
 
+@pytest.mark.parametrize("self_check", [True, False])
+def test_the_indexer_is_checked_once_unless_told_not_to(monkeypatch, self_check):
+    checked = []
+    monkeypatch.setattr(lt.Attention, "self_check", lambda attention: [])
+    monkeypatch.setattr(lt.Indexer, "self_check", lambda indexer: checked.append(indexer))
+    runtime = lt.Runtime(GLM, GLM.config(**LIMITS), "cpu", self_check=self_check)
+    for index in (0, 1):
+        lt.Layer(GLM, runtime.step, index=index)
+    assert checked == [runtime.step.indexer] * self_check
+
+
 def test_the_trial_follows_the_step_limit_and_ratios_shape_only_the_real_cache():
     trials = []
     for max_context, ratios in [(512, []), (4096, []), (512, [1, 1])]:

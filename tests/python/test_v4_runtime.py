@@ -78,6 +78,17 @@ def test_every_scheduled_request_finds_its_own_tokens_in_its_window(seed):
     assert (scheduler.totals.requests, pools[0].used, pools[1].used) == (25, 0, 0)
 
 
+@pytest.mark.parametrize("self_check", [True, False])
+def test_the_indexer_is_checked_unless_told_not_to(monkeypatch, self_check):
+    checked = []
+    monkeypatch.setattr(lt.Attention, "self_check", lambda attention: [])
+    monkeypatch.setattr(lt.Indexer, "self_check", lambda indexer: checked.append(indexer))
+    model = lt.Model.from_config("deepseek-v4-flash")
+    limits = model.config(max_batch=1, max_tokens=8, max_context=1024)
+    runtime = lt.Runtime(model, limits, "cpu", self_check=self_check)
+    assert checked == [runtime.step.indexer] * self_check
+
+
 def test_runtime_serves_chunks_and_drafts_from_a_small_window_pool(device):
     config, dtype = config_for(device), dtype_for(device)
     model = lt.Model.from_config(config)

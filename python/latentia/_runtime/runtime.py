@@ -36,8 +36,13 @@ class _Started:
     allocations_at_lock: int
 
 
-def _new_indexer(model: Model, config: Config, device: torch.device, backend: str) -> Indexer:
-    return Indexer(model.indexer_config(config), device, backend=backend)
+def _new_indexer(
+    model: Model, config: Config, device: torch.device, backend: str, self_check: bool
+) -> Indexer:
+    indexer = Indexer(model.indexer_config(config), device, backend=backend)
+    if self_check:
+        indexer.self_check()
+    return indexer
 
 
 class Runtime:
@@ -66,7 +71,9 @@ class Runtime:
             self.attention.self_check()
         self._device = self.attention.device
         backend = options.get("backend", "auto")
-        new_indexer = functools.partial(_new_indexer, model, config, self._device, backend)
+        new_indexer = functools.partial(
+            _new_indexer, model, config, self._device, backend, self_check
+        )
         self.window = Window(model.window_reach, config.page_size)
         if not model.window:
             indexer = new_indexer() if form == "sparse" else None
@@ -76,6 +83,8 @@ class Runtime:
             raise Error(f"form and chunk_tokens do not apply to {model.name}, which has one form")
         else:
             self.step = WindowStep(model, self.attention, indexer_backend=backend)
+            if self_check and self.step.indexer is not None:
+                self.step.indexer.self_check()
         self._on_gpu = self._device.type == "cuda"
         self._capture_stream = torch.cuda.Stream(self._device) if self._on_gpu else None
         self._started: _Started | None = None
