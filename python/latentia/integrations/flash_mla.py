@@ -233,7 +233,8 @@ def _dense(
     tokens, rows = q.flatten(0, 1), _rows_of(out, q)
     if group == heads:
         cache = _as_bytes(k_cache.squeeze(2))
-        results = shared.attention.decode(*tokens.tensor_split((width,), 2), cache, scale, rows)
+        q_latent, q_rope = tokens.tensor_split((width,), 2)
+        results = shared.attention.decode(q_latent, q_rope, cache, scale, rows)
         return _results(q, out, *results)
 
     rows = tokens.new_empty(len(tokens), heads, width) if rows is None else rows
