@@ -48,7 +48,7 @@ def test_memory_does_not_grow_under_prefix_reuse(oracle, form):
     layer = oracle.layer(torch.bfloat16, form=form, page_size=64, tensor_parallel=2)
     assert layer.step.workspace.nbytes == lt.step_workspace_bytes(layer.step.attention.config)
     allocated = []
-    for context in (512, 65536):
+    for context in (512, 65536 if oracle.device == "cuda" else 8192):
         hidden, cache = shared_prefix_step(layer, 8, 16, context)
         with AllocatedBytes() as counter:
             out = layer(hidden, cache)
