@@ -155,7 +155,6 @@ struct RunningSoftmax {
   // Turns scores into weights in place. `scale` includes the change to base 2, and `steps` counts
   // the earlier calls.
   __device__ void weigh(Product<Element, kKeys>& scores, float scale, int steps, OwnStash& stash) {
-    if (steps > 0) stash.take(steps, each_sum());
     float decay[2];
 #pragma unroll
     for (int half = 0; half < 2; ++half) {
@@ -173,17 +172,15 @@ struct RunningSoftmax {
       });
       mass[half] = fmaf(mass[half], decay[half], added);
     }
-    if (__any_sync(kAllLanes, decay[0] != 1 || decay[1] != 1)) {
-      multiply_output(0, decay[0]);
-      multiply_output(1, decay[1]);
-      for (int half = 0; half < 2; ++half) stash.scale(steps, half, decay[half]);
+    if (__any_sync(kAllLanes, decay[0] != 1 || decay[1] != 1) || stash.is_due(steps)) {
+      stash.fold(steps, false, each_sum());
+      multiply_output(0, stash.rescale(steps, 0, decay[0]));
+      multiply_output(1, stash.rescale(steps, 1, decay[1]));
     }
   }
 
   // Call before finish(), with the number of calls to weigh().
-  __device__ void complete(int steps, OwnStash& stash) {
-    stash.give_back(max(steps - 1, 0), each_sum());
-  }
+  __device__ void complete(int steps, OwnStash& stash) { stash.fold(steps, true, each_sum()); }
 
   // In powers of two.
   [[nodiscard]] __device__ float maximum(int half) const { return largest[half] + Range::kBias; }

@@ -78,6 +78,18 @@ __device__ inline const Value* opaque(const Value* pointer) {
   return pointer;
 }
 
+// ptxas moves no instruction across a loop, even one that never runs. No grid here has a depth.
+__device__ inline void keep_order() {
+  asm volatile(
+      "{ .reg .pred p; again: setp.gt.u32 p, %0, 1; @p nanosleep.u32 0; @p bra.uni again; }" ::"r"(
+          gridDim.z)
+      : "memory");
+}
+
+__device__ inline void prefetch_line(const void* line) {
+  asm volatile("prefetch.global.L2 [%0];" ::"l"(line));
+}
+
 __device__ inline void report(FaultWord* fault, FaultKind kind, int index, int value) {
   atomicMax(fault, Fault{kind, index, value}.pack());
 }

@@ -133,10 +133,6 @@ class ListedLoader : Producer<Shared> {
     }
   }
 
-  __device__ static void prefetch_line(const void* line) {
-    asm volatile("prefetch.global.L2 [%0];" ::"l"(line));
-  }
-
   __device__ Entry entry_of(const Piece& piece, int key) const {
     if constexpr (kUnites) {
       uint2 words{~0U, 0};

@@ -122,25 +122,24 @@ struct SwappedDecode {
         Products::add_values(sums, shared.key_tile(keys.slot),
                              shared_address(shared.weight_panels[at.slot]),
                              shared.weights[at.slot].value_scales, warp);
+        stash.fold(done, done == tiles, each_sum);
         if (done == tiles) break;
         shared.notes.release(keys.slot, params.cluster_blocks);
         shared.weight_ring.release(at.slot);
-        stash.take(done, each_sum);
         keys.advance();
         at.advance();
         shared.weight_ring.wait_until_full(at);
         const Weights& weights = shared.weights[at.slot];
-        if (warp_uniform(weights.rescales)) {
-          Layout::scale(sums, [&](int row) { return weights.factors[row]; });
-          Layout::for_rows(
-              [&](int slot, int row) { stash.scale(done, slot, weights.factors[row]); });
+        if (const bool rescales = warp_uniform(weights.rescales); rescales || stash.is_due(done)) {
+          Layout::scale(sums, [&](int slot, int row) {
+            return stash.rescale(done, slot, rescales ? weights.factors[row] : 1);
+          });
         }
       }
-      stash.give_back(tiles - 1, each_sum);
       const bool is_last = warp_uniform(piece.next == Piece::kNone);
       shared.weight_ring.release(at.slot);
       shared.result_ring.wait_until_full(RingCursor<1>::after(record));
-      Layout::scale(sums, [&](int row) { return shared.results.normalisers[row]; });
+      Layout::scale(sums, [&](int /*slot*/, int row) { return shared.results.normalisers[row]; });
       Products::write_results(sums, shared.key_tile(keys.slot), shared.results.destinations, warp);
       shared.result_ring.release(0);
       shared.notes.release(keys.slot, params.cluster_blocks);

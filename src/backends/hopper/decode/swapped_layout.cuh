@@ -46,7 +46,7 @@ struct SwappedLayout {
   template <int kTiles, class FactorOf>
   __device__ static void scale(float (&sums)[kTiles][kValues], FactorOf factor_of) {
     for_rows([&](int slot, int row) {
-      const float factor = factor_of(row);
+      const float factor = factor_of(slot, row);
 #pragma unroll
       for (int i = 0; i < 2 * kTiles; ++i) sums[i / 2][value_at(slot, i % 2)] *= factor;
     });

@@ -150,7 +150,6 @@ struct WideDecode {
 
     __device__ void run(SumStash& stash) {
       Cursor at;
-      const auto each_sum = [&](auto visit) { visit_sums(sums_, visit); };
       for (int record = 0;; record = shared_.notes.next(record)) {
         shared_.notes.ring.wait_until_full(at);
         const Piece& piece = shared_.notes.pieces[record];
@@ -167,10 +166,7 @@ struct WideDecode {
                                shared_.notes.present[at.slot][0].all == kAllKeys;
           float scores[kPanelValues];
           score(scores, shared_.key_tile(at.slot), tile > 0, previous);
-          if (tile > 0) {
-            this->release(previous);
-            stash.take(tile, each_sum);
-          }
+          if (tile > 0) this->release(previous);
           if (!is_open) mask(scores, piece, tile, at.slot);
           if (wants_maxima()) note_highest(scores, tile == 0);
           share_weights(scores, at.slot, tile, stash);
@@ -182,7 +178,7 @@ struct WideDecode {
           at.advance();
         }
         const bool is_last = warp_uniform(piece.next == Piece::kNone);
-        finish(piece, previous, [&] { stash.give_back(tiles - 1, each_sum); });
+        finish(piece, previous, tiles, stash);
         if (is_last) return;
       }
     }
@@ -194,6 +190,10 @@ struct WideDecode {
 
     // Those whose queries stay in shared memory.
     static constexpr int kRotarySteps = kRopeInValue ? 0 : kPanelSteps;
+
+    __device__ auto each_sum() {
+      return [this](auto visit) { visit_sums(sums_, visit); };
+    }
 
     __device__ bool wants_maxima() const {
       return Params::kIsSparse && params_.decode.output.has_max_logits();
@@ -322,6 +322,7 @@ struct WideDecode {
           pairs[i] = pack_pair<Element>(weights.x, weights.y);
         }
         store_matrices(this->block_at(corner, kWeightPanel, step), pairs);
+        if (Params::kIsSparse && step == 1) keep_order();  // Otherwise it spills.
       }
       return {sums[0], sums[1]};
     }
@@ -333,12 +334,12 @@ struct WideDecode {
       float2 factors{1, 1};
       float2 totals{kInfinity, kInfinity};
       if (tile > 0) totals = write_weights(scores, slot);
-      if (__any_sync(kAllLanes, fmaxf(totals.x, totals.y) > Range::kSuspectWeight)) {
+      if (__any_sync(kAllLanes, fmaxf(totals.x, totals.y) > Range::kSuspectWeight) ||
+          stash.is_due(tile)) {
         factors = {raise_maximum(scores, 0), raise_maximum(scores, 1)};
         totals = write_weights(scores, slot);
-        this->scale(sums_, factors);
-        stash.scale(tile, 0, factors.x);
-        stash.scale(tile, 1, factors.y);
+        stash.fold(tile, false, each_sum());
+        this->scale(sums_, {stash.rescale(tile, 0, factors.x), stash.rescale(tile, 1, factors.y)});
       }
       totals_[0] += totals.x;
       totals_[1] += totals.y;
@@ -348,8 +349,7 @@ struct WideDecode {
       __syncwarp();  // A warp's products read only its own rows of the weights.
     }
 
-    template <class CompleteSums>
-    __device__ void finish(const Piece& piece, int slot, CompleteSums complete_sums) {
+    __device__ void finish(const Piece& piece, int slot, int tiles, SumStash& stash) {
 #pragma unroll
       for (float& total : totals_) {
         total += __shfl_xor_sync(kAllLanes, total, 1);
@@ -381,7 +381,7 @@ struct WideDecode {
       }
       wait_for_products();
       pin(sums_);
-      complete_sums();
+      stash.fold(tiles, true, each_sum());
       sync_threads(kScorer, kWarpgroupThreads);
       this->scale(sums_, shared_.normalisers[slot][this->quad()]);
       this->store_panels(sums_, shared_.key_tile(slot), kPanels - 1);
@@ -414,19 +414,16 @@ struct WideDecode {
         for (int done = 1;; ++done) {
           sync_threads(kMultiply + at.slot, 2 * kWarpgroupThreads);
           add_tile(shared_.key_tile(at.slot));
+          stash.fold(done, done == tiles, each_sum);
           if (done == tiles) break;
           this->release(at.slot);
-          stash.take(done, each_sum);
           at.advance();
           sync_threads(kRescale + at.slot, 2 * kWarpgroupThreads);
           const float2 factors = shared_.rescales[at.slot][this->quad()];
-          if (this->changes_any_row(factors)) {
-            scale_sums(factors);
-            stash.scale(done, 0, factors.x);
-            stash.scale(done, 1, factors.y);
+          if (this->changes_any_row(factors) || stash.is_due(done)) {
+            scale_sums({stash.rescale(done, 0, factors.x), stash.rescale(done, 1, factors.y)});
           }
         }
-        stash.give_back(tiles - 1, each_sum);
         const bool is_last = warp_uniform(piece.next == Piece::kNone);
         finish(piece, at.slot);
         if (is_last) return;

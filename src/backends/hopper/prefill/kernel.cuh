@@ -116,9 +116,10 @@ class MathWarp {
       pin(scores);
 
       finish_values(weights, sums, use_ - 1);
-      stash.take(++done, each_sum);
-      if (moved) {
-        for (int row = 0; row < 2; ++row) stash.scale(done, row, shrink[row]);
+      if (stash.is_due(++done) || moved) {
+        stash.fold(done, false, each_sum);
+        for (int row = 0; row < 2; ++row)
+          shrink[row] = stash.rescale(done, row, moved ? shrink[row] : 1);
 #pragma unroll
         for (int index = 0; index < Shape::kValue / 2; ++index)
           sums[index] *= shrink[row_of(index)];
@@ -132,7 +133,7 @@ class MathWarp {
     start_values(weights, sums, use_);
     pass_turn();
     finish_values(weights, sums, use_);
-    stash.give_back(done, each_sum);
+    stash.fold(done + 1, true, each_sum);
     ++use_;
   }
 
