@@ -101,7 +101,7 @@ class SparsePlan {
 
   // Shrinks the piece in proportion, for a token that has `keys` keys.
   LATENTIA_HOST_DEVICE void fit(Piece& piece, int keys) const {
-    const int own_quanta = (keys + (1 << quantum_shift_) - 1) >> quantum_shift_;
+    const int own_quanta = ((keys - 1) >> quantum_shift_) + 1;
     const float ratio = static_cast<float>(own_quanta) * inverse_quanta_;
     const auto key_at = [&](int quantum) {
       const auto own = static_cast<int>(static_cast<float>(quantum) * ratio + 0.25F);

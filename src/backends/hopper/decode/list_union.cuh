@@ -7,7 +7,8 @@
 
 #include <cuda_pipeline_primitives.h>
 
-#include <cub/block/block_scan.cuh>
+#include <algorithm>
+#include <bit>
 
 #include "backends/cuda/keys/listed_keys.cuh"
 #include "backends/hopper/decode/list_union.hpp"
@@ -29,8 +30,13 @@ struct UnionParams {
 
 class ListUnion {
  public:
-  static constexpr int kThreads = 1024;
-  using Scan = cub::BlockScan<int, kThreads, cub::BLOCK_SCAN_WARP_SCANS>;
+  static constexpr int kMostThreads = 1024;
+  using WarpCounts = int[kMostThreads / kWarpThreads];
+
+  // Short lists get small blocks, so that more of them are resident at once.
+  static int threads(unsigned entries) {
+    return std::clamp<int>(std::bit_floor(entries / 8), kWarpThreads, kMostThreads);
+  }
 
   // The table, then a name and a byte of tokens for each entry.
   static constexpr std::size_t shared_bytes(int table_bits) {
@@ -43,19 +49,19 @@ class ListUnion {
         table_(shared),
         names_(table_ + places()),
         token_words_(names_ + places() / 2) {
-    for (int place = threadIdx.x; place < places(); place += kThreads) table_[place] = kNothing;
-    for (int word = threadIdx.x; word < places() / 8; word += kThreads) token_words_[word] = 0;
+    for (int place = threadIdx.x; place < places(); place += blockDim.x) table_[place] = kNothing;
+    for (int word = threadIdx.x; word < places() / 8; word += blockDim.x) token_words_[word] = 0;
   }
 
-  __device__ void run(Scan::TempStorage& storage) const {
+  __device__ void run(WarpCounts& counts) const {
     read_names();
     __syncthreads();
-    for (int entry = threadIdx.x; entry < entries_; entry += kThreads) insert(entry);
+    for (int entry = threadIdx.x; entry < entries_; entry += blockDim.x) insert(entry);
     __syncthreads();
     bool repeats = false;
-    for (int entry = threadIdx.x; entry < entries_; entry += kThreads) repeats |= mark(entry);
+    for (int entry = threadIdx.x; entry < entries_; entry += blockDim.x) repeats |= mark(entry);
     repeats = __syncthreads_or(repeats);
-    write(repeats, storage);
+    write(repeats, counts);
   }
 
  private:
@@ -71,37 +77,44 @@ class ListUnion {
 
   __device__ unsigned token_bit(int entry) const { return 1U << params_.top_k.quotient(entry); }
 
-  struct Source {
-    int token;
-    unsigned list;
-    int index;
-  };
-
-  __device__ Source source_of(int entry) const {
-    const int place = params_.top_k.quotient(entry);
-    const int key = entry - place * params_.top_k.value();
-    const int first_top_k = params_.keys.lists[0].top_k;
-    return {params_.first_token + static_cast<int>(blockIdx.x) * params_.group_tokens + place,
-            key >= first_top_k, key >= first_top_k ? key - first_top_k : key};
+  // Calls `visit(token, list, names)` for each list of the group.
+  template <class Visit>
+  __device__ void for_lists(Visit visit) const {
+    const int first = params_.first_token + static_cast<int>(blockIdx.x) * params_.group_tokens;
+    std::uint32_t* names = names_;
+#pragma unroll 1
+    for (int token = first; token < first + params_.group_tokens; ++token) {
+#pragma unroll
+      for (int list = 0; list < 2; ++list) {
+        visit(token, list, names);
+        names += params_.keys.lists[list].top_k;
+      }
+    }
   }
 
+  // Each thread copies all its entries before it waits for any.
   __device__ void read_names() const {
     const ListedKeys& keys = params_.keys;
-    for (int entry = threadIdx.x; entry < entries_; entry += kThreads) {
-      const auto [token, list, index] = source_of(entry);
-      if (token >= params_.end_token) break;
+    for_lists([&](int token, int list, std::uint32_t* names) {
       const SlotList& slots = keys.lists[list];
-      __pipeline_memcpy_async(names_ + entry, slots.indices + token * slots.stride + index,
-                              sizeof(int));
-    }
+      const int count = token < params_.end_token ? slots.top_k : 0;
+      const std::int32_t* indices = slots.indices + token * slots.stride;
+#pragma unroll 1
+      for (int index = threadIdx.x; index < count; index += blockDim.x) {
+        __pipeline_memcpy_async(names + index, indices + index, sizeof(int));
+      }
+    });
     __pipeline_commit();
     __pipeline_wait_prior(0);
-    for (int entry = threadIdx.x; entry < entries_; entry += kThreads) {
-      const auto [token, list, index] = source_of(entry);
-      const bool counts = token < params_.end_token && index < keys.lists[list].length(token) &&
-                          keys.holds(list, static_cast<int>(names_[entry]), token);
-      names_[entry] = counts ? names_[entry] | list << kListShift : kNothing;
-    }
+    for_lists([&](int token, unsigned list, std::uint32_t* names) {
+      const int length = token < params_.end_token ? keys.lists[list].length(token) : 0;
+#pragma unroll 1
+      for (int index = threadIdx.x; index < keys.lists[list].top_k; index += blockDim.x) {
+        const bool counts =
+            index < length && keys.holds(list, static_cast<int>(names[index]), token);
+        names[index] = counts ? names[index] | list << kListShift : kNothing;
+      }
+    });
   }
 
   __device__ void insert(unsigned entry) const {
@@ -128,22 +141,24 @@ class ListUnion {
   }
 
   // Each warp takes a run of entries.
-  __device__ void write(bool keeps_all, Scan::TempStorage& storage) const {
+  __device__ void write(bool keeps_all, WarpCounts& counts) const {
     const auto tokens_of = [&](int entry) -> unsigned {
       if (entry >= entries_) return 0;
       if (keeps_all) return names_[entry] == kNothing ? 0 : token_bit(entry);
       return reinterpret_cast<const std::uint8_t*>(token_words_)[entry];
     };
-    const int run = ceil_div(entries_, kThreads) * kWarpThreads;
+    const int run = ceil_div<int>(entries_, blockDim.x) * kWarpThreads;
     const int first = static_cast<int>(threadIdx.x / kWarpThreads) * run + thread_lane();
     int own = 0;
     for (int entry = first; entry < first + run; entry += kWarpThreads)
       own += tokens_of(entry) != 0;
-    int before;
-    int all;
-    Scan(storage).ExclusiveSum(own, before, all);
-    if (threadIdx.x == 0) params_.lengths[blockIdx.x] = all;
-    UnitedKey* next = params_.united + blockIdx.x * entries_ + warp_uniform(before);
+    const unsigned warp = threadIdx.x / kWarpThreads;
+    own = __reduce_add_sync(kAllLanes, own);
+    if (lane_index() == 0) counts[warp] = own;
+    __syncthreads();
+    const int before = __reduce_add_sync(kAllLanes, lane_index() < warp ? counts[lane_index()] : 0);
+    if (threadIdx.x == blockDim.x - 1) params_.lengths[blockIdx.x] = before + own;
+    UnitedKey* next = params_.united + blockIdx.x * entries_ + before;
     for (int entry = first; entry < first + run; entry += kWarpThreads) {
       const unsigned tokens = tokens_of(entry);
       const unsigned kept = __ballot_sync(kAllLanes, tokens != 0);

@@ -11,14 +11,14 @@ namespace latentia::detail {
 namespace hopper {
 namespace {
 
-__global__ void __launch_bounds__(ListUnion::kThreads)
+__global__ void __launch_bounds__(ListUnion::kMostThreads)
     unite_lists(const __grid_constant__ UnionParams params) {
   extern __shared__ std::uint32_t union_memory[];
-  __shared__ ListUnion::Scan::TempStorage storage;
+  __shared__ ListUnion::WarpCounts counts;
   const ListUnion list_union(params, union_memory);
   wait_for_previous_kernel();
   let_next_kernel_start();
-  list_union.run(storage);
+  list_union.run(counts);
 }
 
 // Attends a prompt's tokens in groups, as list_union.hpp says.
@@ -68,7 +68,7 @@ class UnitedAttention {
       const int end = std::min(first + count * group_tokens, tokens);
       launch(unite_lists,
              {.blocks = dim3(count),
-              .threads = ListUnion::kThreads,
+              .threads = dim3(ListUnion::threads(entries)),
               .shared_bytes = ListUnion::shared_bytes(table_bits(entries)),
               .start_early = true},
              UnionParams{work.keys, united_, lengths_, Divisor(top_k), first, end, group_tokens,
