@@ -11,6 +11,7 @@
 
 #ifdef LATENTIA_WITH_HOPPER
 #include "backends/hopper/decode/kernels.hpp"
+#include "backends/hopper/indexer/kernels.hpp"
 #include "backends/hopper/prefill/kernels.hpp"
 #endif
 
@@ -28,6 +29,7 @@ Registry collect_kernels() {
   add(registry.kernels, hopper_decode_entries());
   add(registry.kernels, hopper_sparse_entries());
   add(registry.kernels, hopper_prefill_entries());
+  registry.indexers.push_back(hopper_indexer_entry());
 #endif
 
 #ifdef LATENTIA_WITH_CUDA
