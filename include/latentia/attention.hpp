@@ -56,6 +56,9 @@ struct PlanOptions {
   /// [T] int64, which narrows the causal mask: a token sees its request's j-th new token only if
   /// bit j of its word is set. A request of more than 64 new tokens is a plain chain.
   std::optional<TensorView> tree_mask;
+  /// Requests whose table rows start with the same pages read them once, on back ends that gain
+  /// from it. The pages of the keys before the new tokens must then not change until `decode`.
+  bool shared_prefixes = false;
 };
 
 /// Where `locate` puts its results. A token that no request owns gets 0, -1 and -1.

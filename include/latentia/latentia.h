@@ -168,6 +168,7 @@ typedef struct latentia_plan_options {
   int32_t max_q_len; /* A hint for choosing a kernel. Zero counts as one. */
   bool non_causal;
   const latentia_tensor* tree_mask; /* [T] int64; optional. */
+  bool shared_prefixes;             /* Requests that start with the same pages read them once. */
 } latentia_plan_options;
 
 /* q_indptr [B + 1], kv_lens [B] and block_table [B, W] are int32 on the device. Their memory, and a

@@ -85,7 +85,7 @@ void keep_accepted(Bound& self, nb::handle cache, nb::handle block_table, nb::ha
 }
 
 void plan(Bound& self, nb::handle q_indptr, nb::handle kv_lens, nb::handle block_table,
-          nb::handle max_q_len, bool causal, nb::handle tree_mask) {
+          nb::handle max_q_len, bool causal, nb::handle tree_mask, bool shared_prefixes) {
   const int longest = integer_from(max_q_len, "max_q_len");
   self.keep_plan({{q_indptr, "q_indptr"},
                   {kv_lens, "kv_lens"},
@@ -93,7 +93,8 @@ void plan(Bound& self, nb::handle q_indptr, nb::handle kv_lens, nb::handle block
                   KeptTensor::optional(tree_mask, "tree_mask")},
                  [=](Attention& attention, std::span<const KeptTensor> kept, Stream stream) {
                    attention.plan(kept[0].view(), kept[1].view(), kept[2].view(),
-                                  {longest, causal, kept[3].optional_view()}, stream);
+                                  {longest, causal, kept[3].optional_view(), shared_prefixes},
+                                  stream);
                  });
 }
 

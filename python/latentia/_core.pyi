@@ -114,6 +114,7 @@ class Attention:
         max_q_len: int,
         causal: bool,
         tree_mask: Tensor | None,
+        shared_prefixes: bool,
         /,
     ) -> None: ...
     def outputs(

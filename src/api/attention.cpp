@@ -386,6 +386,7 @@ void Attention::plan(const TensorView& q_indptr, const TensorView& kv_lens,
   const std::scoped_lock lock(state.turn);
   Batch batch = state.checked_batch(q_indptr, kv_lens, block_table, options.tree_mask);
   batch.causal = options.causal;
+  batch.shared_prefixes = options.shared_prefixes;
   const std::int64_t requests = batch.kv_lens.shape[0];
   if (options.max_q_len < 0) fail("max_q_len is ", options.max_q_len, "; it must be zero or more");
   FeatureSet features;

@@ -26,7 +26,8 @@ std::string describe(const Fault& fault, int max_context) {
                      " in slots or indices, which is outside the cache");
     case FaultKind::stale_plan:
       return "a captured decode met a plan that was made for another kernel; capture plan and"
-             " decode together, or plan with the same max_q_len and number of requests";
+             " decode together, or plan with the same max_q_len, shared_prefixes and number of"
+             " requests";
   }
   return "the workspace was overwritten; it must belong to one Attention or Indexer alone";
 }

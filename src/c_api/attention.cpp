@@ -68,7 +68,8 @@ PlanOptions plan_options_from(const latentia_plan_options* options) {
   if (options == nullptr) return {};
   return {.max_q_len = options->max_q_len,
           .causal = !options->non_causal,
-          .tree_mask = LATENTIA_OPTIONAL_VIEW(options->tree_mask)};
+          .tree_mask = LATENTIA_OPTIONAL_VIEW(options->tree_mask),
+          .shared_prefixes = options->shared_prefixes};
 }
 
 SparseOptions sparse_options_from(const latentia_sparse_options* options) {

@@ -19,6 +19,7 @@ from latentia._tools.bench import (
 from latentia._tools.bench.cases import Case
 from latentia._tools.bench.peers.peer import Peer
 from latentia._tools.bench.results import Measurement, Rates, Result, Run
+from latentia._tools.bench.workloads.paging import table_with_prefixes
 from latentia._tools.cli import main
 
 H100 = "NVIDIA H100 80GB HBM3"
@@ -63,7 +64,8 @@ def test_every_gpu_case_has_peers_on_both_cards_and_on_no_other():
         ["sparse", "fp8"], ["sparse", "fp8-bandwidth", "fp8-compute"], []
     )
     selected += cases.select_cases(["indexer", "v4"], [], [])
-    assert len(selected) == 27 + 9 + 11 + 9 + 13 + 10
+    selected += cases.select_cases(["prefix"], ["prefix"], [])
+    assert len(selected) == 27 + 9 + 11 + 9 + 13 + 10 + 6
     trace = [1] * 128
     trace[0], trace[32], trace[64] = 441_842 - 31, 779_989 - 441_842 - 31, 1_889_536 - 779_989 - 63
     for case in selected:
@@ -71,6 +73,15 @@ def test_every_gpu_case_has_peers_on_both_cards_and_on_no_other():
         assert cases.recorded_peers("NVIDIA H200", case, trace)
         assert not cases.recorded_peers("NVIDIA H100 PCIe", case, trace)
     assert not cases.recorded_peers(H100, listed("decode", "trace-tp8"), [100] * 64)
+
+
+def test_neighbours_share_the_full_pages_of_their_prefix():
+    case = cases.parse_shape("batch=4,kv_len=70,prefix=130,prefixes=2")
+    table = table_with_prefixes(case, case.key_lengths(), torch.device("cpu"))
+    assert case.shared_prefixes
+    assert case.key_lengths() == [200] * 4
+    assert table[::2, :2].equal(table[1::2, :2])
+    assert table.unique().tolist() == list(range(2 * 2 + 4 * 2))
 
 
 def test_lengths():
@@ -171,10 +182,11 @@ def test_a_wrong_output_fails_its_case_alone(bench, monkeypatch, damage, cause):
 
 
 @pytest.mark.parametrize("device", DEVICES)
-@pytest.mark.parametrize("suite", ["sparse", "indexer", "v4"])
+@pytest.mark.parametrize("suite", ["prefix", "sparse", "indexer", "v4"])
 def test_small_copies_of_the_listed_cases_pass_their_checks(bench, monkeypatch, suite, device):
     def shrunk(case):
         most = {"batch": 2, "heads": 16, "q_len": 3, "kv_len": 100, "top_k": 64, "window": 64}
+        most |= {"prefix": 130, "prefixes": 1}
         sizes = {name: min(getattr(case, name), size) for name, size in most.items()}
         return replace(case, name="small", base="", **sizes)
 

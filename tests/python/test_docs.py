@@ -52,6 +52,10 @@ def test_attention_page():
     assert run_page("attention.md")["in_tree"].isfinite().all()
 
 
+def test_shared_prefixes_page():
+    assert run_page("shared-prefixes.md")["out"].shape == (4, 16, 512)
+
+
 def test_indexer_page():
     assert run_page("indexer.md")["positions"].min() >= 0
 

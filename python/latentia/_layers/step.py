@@ -54,6 +54,8 @@ class Step:
 
     A sparse model's step has an `indexer`. Requests past its `top_k` then take the "sparse" form,
     and so do all others if `form` names it.
+
+    `shared_prefixes` is that of `Attention.plan`. Turn it off if requests never share pages.
     """
 
     def __init__(
@@ -64,8 +66,12 @@ class Step:
         form: str = "auto",
         chunk_tokens: int | None = None,
         workspace: torch.Tensor | None = None,
+        shared_prefixes: bool = True,
     ) -> None:
-        self._rebuild = functools.partial(Step, form=form, chunk_tokens=chunk_tokens)
+        self._rebuild = functools.partial(
+            Step, form=form, chunk_tokens=chunk_tokens, shared_prefixes=shared_prefixes
+        )
+        self._shared_prefixes = shared_prefixes
         if form not in ("auto", "absorbed", "expanded") and (form != "sparse" or indexer is None):
             raise Error(f"form is {form!r}; it must be 'auto', 'absorbed' or 'expanded'")
         config, device = attention.config, attention.device
@@ -158,7 +164,7 @@ class Step:
             sparse, sparse_indptr, sparse_lens, *chunks = more
             parts: list[tuple[AbsorbedForm | ExpandedForm, slice | torch.Tensor]] = []
             if len(absorbed):
-                attention.plan(q_indptr, absorbed_lens, block_table, max_q_len=host.max_q_len)
+                self._plan_absorbed(q_indptr, absorbed_lens, block_table, host.max_q_len, None)
                 absorb = AbsorbedForm(attention, self._buffers, len(absorbed))
                 parts.append((absorb, host.absorbed_slice or absorbed.long()))
             if len(expanded):
@@ -203,7 +209,7 @@ class Step:
             raise Error("tree_mask is not supported with an indexer; verify drafts as a chain")
         with self._turn:
             if self.indexer is None:
-                self.attention.plan(q_indptr, kv_lens, block_table, max_q_len, tree_mask=tree_mask)
+                self._plan_absorbed(q_indptr, kv_lens, block_table, max_q_len, tree_mask)
             else:
                 self.indexer.plan(q_indptr, kv_lens, block_table, max_q_len, self._pool)
             self._forget_plan()
@@ -220,6 +226,20 @@ class Step:
                 picker = Picker(self.indexer, self._pool, slice(None), keys, places[1])
                 form = SparseForm(self.attention, self._buffers, picker)
             self._plan = _Plan(tokens, *places, [(form, slice(None))], requests, picker)
+
+    def _plan_absorbed(
+        self,
+        q_indptr: torch.Tensor,
+        kv_lens: torch.Tensor,
+        block_table: torch.Tensor,
+        max_q_len: int,
+        tree_mask: torch.Tensor | None,
+    ) -> None:
+        # The flag adds a launch to each layer, which one request alone can be spared.
+        several = isinstance(kv_lens, torch.Tensor) and kv_lens.numel() > 1
+        shares = self._shared_prefixes and several
+        batch = q_indptr, kv_lens, block_table
+        self.attention.plan(*batch, max_q_len, tree_mask=tree_mask, shared_prefixes=shares)
 
     def _take_offered_indexer(self) -> None:
         if self.indexer is None and self._offered_indexer is not None:

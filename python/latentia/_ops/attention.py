@@ -215,14 +215,20 @@ class Attention:
         causal: bool = True,
         *,
         tree_mask: Tensor | None = None,
+        shared_prefixes: bool = False,
     ) -> None:
         """Plan a step for all layers from int32 [B + 1], [B] and [B, W] on the device.
 
         Lengths include the new tokens. `max_q_len` is a hint: a wrong one costs speed only.
         `tree_mask`, int64 [T], narrows the causal mask: a token sees its request's j-th new token
         only if bit j of its word is set. A request of more than 64 new tokens is a plain chain.
+
+        With `shared_prefixes`, requests whose table rows start with the same pages read them once,
+        on back ends that gain from it. The pages of the keys before the new tokens must then not
+        change until `decode`.
         """
-        self._native.plan(q_indptr, kv_lens, block_table, max_q_len, bool(causal), tree_mask)
+        options = max_q_len, bool(causal), tree_mask, bool(shared_prefixes)
+        self._native.plan(q_indptr, kv_lens, block_table, *options)
 
     def decode(
         self,

@@ -97,7 +97,9 @@ class Steps:
             # A kernel's name, such as portable_decode_32, says nothing about the indexer.
             backend = "auto" if "_" in self.backend else self.backend
             indexer = Indexer(self.model.indexer_config(config), device, backend=backend)
-        return Step(Attention(config, device, backend=self.backend), indexer=indexer)
+        return Step(
+            Attention(config, device, backend=self.backend), indexer=indexer, shared_prefixes=False
+        )
 
 
 class _NoGradient(torch.autograd.Function):

@@ -21,6 +21,8 @@ class Trials {
     const FeatureSet features = call_features(entry.traits);
     judge(entry, {}, check);
     if (check.failure.empty() && !features.empty()) judge(entry, features, check);
+    if (check.failure.empty() && entry.traits.features.contains(Feature::shared_prefixes))
+      judge(entry, {Feature::shared_prefixes}, check);
     return check;
   }
 

@@ -48,16 +48,27 @@ class AbsorbedTrial : public Trial {
 class DecodeTrial final : public AbsorbedTrial {
  public:
   DecodeTrial(const Config& config, FeatureSet features)
-      : AbsorbedTrial(config, features.empty() ? plain_requests(config.heads) : tree_requests(), 1,
-                      features),
+      : AbsorbedTrial(config, requests_for(config.heads, features), 1, features),
         paging_(host_, lengths(), config.page_size),
         cache_(host_, config, paging_.pages),
         batch_{indptr(&Request::queries), host_.int32s(lengths()), paging_.block_table} {
     cache_.randomise(host_, paging_.slots);
     if (uses(Feature::tree_mask)) batch_.tree_mask = binary_trees();
+    if (uses(Feature::shared_prefixes)) {
+      // The second request's keys are the first of the first's.
+      auto* table = static_cast<std::int32_t*>(batch_.block_table.data);
+      std::copy_n(table, (requests_[1].keys - 1) / config.page_size + 1,
+                  table + batch_.block_table.strides[0]);
+    }
   }
 
  private:
+  static std::vector<Request> requests_for(int heads, FeatureSet features) {
+    if (features.contains(Feature::shared_prefixes))
+      return {{1, 400}, {2, 330, kLargeLogits}, {1, 0}, {1, 9}};
+    return features.empty() ? plain_requests(heads) : tree_requests();
+  }
+
   static std::vector<Request> plain_requests(int heads) {
     // However few the heads, one request reaches every block of the widest tile, and the next tile.
     constexpr int kWidestTile = 256;
@@ -92,6 +103,7 @@ class DecodeTrial final : public AbsorbedTrial {
                 arena.copy_of(leading(batch_.kv_lens, requests)),
                 arena.copy_of(leading(batch_.block_table, requests))};
     if (batch_.tree_mask.data != nullptr) batch.tree_mask = arena.copy_of(batch_.tree_mask);
+    batch.shared_prefixes = batch.always_shares = uses(Feature::shared_prefixes);
     const DecodeArgs args = decode_args(arena, cache_, output);
     auto& decode = static_cast<DecodeKernel&>(kernel);
     decode.plan(batch, nullptr);
@@ -201,6 +213,7 @@ FeatureSet call_features(const KernelTraits& traits) {
     switch (feature) {
       case Feature::batch_invariant:
       case Feature::rope_in_value:
+      case Feature::shared_prefixes:  // It runs other code, and so has a trial of its own.
         break;
       case Feature::tree_mask:
       case Feature::lengths:

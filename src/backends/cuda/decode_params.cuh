@@ -63,6 +63,7 @@ struct DecodeParams {
 struct PagedWork {
   PlanView plan;
   PagedKeys keys;
+  int optional_signature = 0;  // PlanHeader::kStacked, if the call can run such a plan too.
 
   // False for an idle partition, and for all if a graph replays this decode after a plan for
   // another kernel, which the merge reports.

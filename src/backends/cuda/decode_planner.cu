@@ -1,6 +1,7 @@
 #include <algorithm>
 
 #include "backends/cuda/decode_planner.cuh"
+#include "backends/cuda/device_attribute.cuh"
 #include "backends/cuda/plan/plan_kernel.cuh"
 #include "backends/cuda/plan/scratch.hpp"
 #include "backends/cuda/ptx/launch.cuh"
@@ -54,7 +55,7 @@ __global__ void __launch_bounds__(kMergeCrews* kMergeCrewThreads, 1)
     asm volatile("prefetch.global.L1 [%0];" ::"l"(plan.split_pieces + later));
   }
   PlanHeader header = *plan.header;
-  if (header.signature != plan.signature) {
+  if ((header.signature & ~all.work.optional_signature) != plan.signature) {
     if (threadIdx.x == 0) report(all.work.keys.fault, FaultKind::stale_plan, 0, 0);
     header = {};
   }
@@ -65,20 +66,6 @@ __global__ void __launch_bounds__(kMergeCrews* kMergeCrewThreads, 1)
   }
   write_empty_tokens(params, 0, header.first_token);
   write_empty_tokens(params, header.end_token, params.output.tokens);
-}
-
-template <class Value>
-Value* at(std::byte* scratch, std::size_t offset) {
-  return reinterpret_cast<Value*>(scratch + offset);
-}
-
-PlanView plan_view(std::byte* scratch, const WorkShape& shape, const PlanScratch& layout) {
-  return {at<PlanHeader>(scratch, 0),
-          at<Piece>(scratch, layout.first_pieces),
-          at<Piece>(scratch, layout.pieces),
-          at<SplitPiece>(scratch, layout.split_pieces),
-          static_cast<int>(layout.split_capacity),
-          shape.signature()};
 }
 
 auto merge_kernel(DType dtype) {
@@ -93,6 +80,11 @@ std::size_t DecodePlanner::scratch_bytes(const Config& config, const WorkShape& 
 
 DecodePlanner::DecodePlanner(const KernelContext& context, const WorkShape& shape)
     : context_(context), shape_(shape) {
+  // Memory limits the kernels that stack rows, unless they must widen an FP8 cache.
+  if (shape.stacked_rows > 0 && context.config.cache_format == CacheFormat::native) {
+    l2_keys_ = device_attribute(cudaDevAttrL2CacheSize) /
+               static_cast<int>(cache_row_bytes(context.config));
+  }
   load_kernel(plan_pieces);
   load_kernel(merge_kernel(context.config.dtype));
 }
@@ -100,29 +92,30 @@ DecodePlanner::DecodePlanner(const KernelContext& context, const WorkShape& shap
 void DecodePlanner::plan(const Batch& batch, Stream stream) const {
   const Config& config = context_.config;
   const PlanScratch layout(config, shape_);
-  const std::int64_t max_keys =
-      std::min<std::int64_t>(batch.block_table.shape[1] * config.page_size, config.max_context);
+  const int max_keys = most_keys(config, batch);
   const int quantum_shift = layout.quantum_shift(shape_, max_keys);
-  const PlanParams params{.plan = plan_view(context_.scratch, shape_, layout),
-                          .requests = at<RequestRecord>(context_.scratch, layout.requests),
-                          .units = at<UnitRecord>(context_.scratch, layout.units),
-                          .fault = context_.fault,
-                          .q_indptr = static_cast<const std::int32_t*>(batch.q_indptr.data),
-                          .kv_lens = static_cast<const std::int32_t*>(batch.kv_lens.data),
-                          .block_table = static_cast<const std::int32_t*>(batch.block_table.data),
-                          .table_stride = batch.block_table.strides[0],
-                          .heads = Divisor(config.heads),
-                          .page_size = Divisor(config.page_size),
-                          .unit_rows = Divisor(shape_.unit_rows),
-                          .partitions = Divisor(shape_.partitions),
-                          .quantum_shift = quantum_shift,
-                          .piece_cost = shape_.piece_cost * shape_.key_quantum >> quantum_shift,
-                          .batch = static_cast<int>(batch.kv_lens.shape[0]),
-                          .max_tokens = config.max_tokens,
-                          .max_keys = static_cast<int>(max_keys),
-                          .force_splits = config.force_splits,
-                          .causal = batch.causal,
-                          .invariant = config.batch_invariant};
+  const PlanParams params{
+      .plan = layout.view(context_.scratch, shape_),
+      .requests = PlanScratch::at<RequestRecord>(context_.scratch, layout.requests),
+      .units = PlanScratch::at<UnitRecord>(context_.scratch, layout.units),
+      .fault = context_.fault,
+      .q_indptr = static_cast<const std::int32_t*>(batch.q_indptr.data),
+      .kv_lens = static_cast<const std::int32_t*>(batch.kv_lens.data),
+      .block_table = static_cast<const std::int32_t*>(batch.block_table.data),
+      .table_stride = batch.block_table.strides[0],
+      .heads = Divisor(config.heads),
+      .page_size = Divisor(config.page_size),
+      .unit_rows = Divisor(shape_.unit_rows),
+      .partitions = Divisor(shape_.partitions),
+      .quantum_shift = quantum_shift,
+      .piece_cost = shape_.piece_cost * shape_.key_quantum >> quantum_shift,
+      .batch = static_cast<int>(batch.kv_lens.shape[0]),
+      .max_tokens = config.max_tokens,
+      .max_keys = max_keys,
+      .force_splits = config.force_splits,
+      .l2_quanta = l2_keys_ >> quantum_shift,
+      .causal = batch.causal,
+      .invariant = config.batch_invariant};
   launch(plan_pieces,
          {.blocks = 1,
           .threads = BlockPlanner::kThreads,
@@ -133,8 +126,8 @@ void DecodePlanner::plan(const Batch& batch, Stream stream) const {
 ParamsWith<PagedWork> DecodePlanner::params(const Batch& batch, const DecodeArgs& args) const {
   const PlanScratch layout(context_.config, shape_);
   DecodeParams decode = DecodeParams::of(context_.config, args);
-  decode.output.partial_out = at<std::byte>(context_.scratch, layout.partial_out);
-  decode.output.partial_lse = at<float>(context_.scratch, layout.partial_lse);
+  decode.output.partial_out = PlanScratch::at<std::byte>(context_.scratch, layout.partial_out);
+  decode.output.partial_lse = PlanScratch::at<float>(context_.scratch, layout.partial_lse);
   if (batch.tree_mask.data != nullptr) {
     decode.mask.tree_mask = static_cast<const KeySet*>(batch.tree_mask.data);
     decode.mask.tree_tokens = static_cast<int>(batch.tree_mask.shape[0]);
@@ -145,7 +138,7 @@ ParamsWith<PagedWork> DecodePlanner::params(const Batch& batch, const DecodeArgs
                        .fault = context_.fault,
                        .page_size = Divisor(args.cache.page_size),
                        .pages = args.cache.pages};
-  return {decode, {plan_view(context_.scratch, shape_, layout), keys}};
+  return {decode, {layout.view(context_.scratch, shape_), keys}};
 }
 
 void DecodePlanner::finish(const ParamsWith<PagedWork>& params, Stream stream) const {

@@ -23,6 +23,7 @@ class DecodePlanner {
  private:
   KernelContext context_;
   WorkShape shape_;
+  int l2_keys_ = 0;  // Zero unless the kernel is quicker on keys that are in L2.
 };
 
 }  // namespace latentia::detail::gpu

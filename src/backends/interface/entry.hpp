@@ -34,7 +34,8 @@ enum class Feature : std::uint8_t {
   sinks,
   extra,
   max_logits,
-  empty_lse,  // DecodeArgs::empty_lse may be +inf.
+  empty_lse,        // DecodeArgs::empty_lse may be +inf.
+  shared_prefixes,  // Only a hint, so a kernel that lacks it is not refused.
 };
 
 using FeatureSet = EnumSet<Feature>;

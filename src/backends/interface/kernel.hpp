@@ -19,6 +19,9 @@ struct Batch {
   // [T] int64, dense, or without data. It narrows the causal mask: a token sees its request's j-th
   // new token only if bit j of its word is set. Requests of over kMaxTreeTokens are plain chains.
   TensorView tree_mask;
+  // A hint that table rows may start with the same pages, which stay as they are until `decode`.
+  bool shared_prefixes = false;
+  bool always_shares = false;  // Even where that is slower, so that a small step can check it.
 };
 
 constexpr int kMaxTreeTokens = 64;

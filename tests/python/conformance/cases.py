@@ -115,7 +115,12 @@ class DecodeCase(AbsorbedCase):
         table_width=None,
         unused=NAN,
         tree=False,
+        forks=None,
     ):
+        """`forks` maps a request to another and a number of keys, whose full pages it shares.
+
+        They are applied in order, and with them the plan has `shared_prefixes`.
+        """
         config = attention.config
         super().__init__(attention, q_lens, causal, padding, seed, logit_deviation)
         self.max_q_len = max(q_lens, default=1)
@@ -132,6 +137,10 @@ class DecodeCase(AbsorbedCase):
         # The first and last pages belong to nobody: a kernel that clamps an entry reads poison.
         pages = torch.randperm(int(used.sum()), generator=seeded("cpu", seed)) + 1
         table = torch.full(used.shape, -1, dtype=torch.int32).masked_scatter(used, pages.int())
+        self.shared_prefixes = forks is not None
+        for request, (source, keys) in (forks or {}).items():
+            shared = min(keys, kv_lens[request], kv_lens[source]) // config.page_size
+            table[request, :shared] = table[source, :shared]
         self.block_table = table.to(self.device)
         page_fill = torch.zeros(len(pages) + 2, dtype=torch.int64).index_put((pages,), filled[used])
         tails = torch.arange(config.page_size) >= page_fill[:, None]
@@ -139,7 +148,7 @@ class DecodeCase(AbsorbedCase):
 
     def plan(self):
         step = (self.q_indptr, self.kv_lens, self.block_table, self.max_q_len, self.causal)
-        self.attention.plan(*step, tree_mask=self.tree_mask)
+        self.attention.plan(*step, tree_mask=self.tree_mask, shared_prefixes=self.shared_prefixes)
 
     def decode(self):
         return self.attention.decode(

@@ -82,9 +82,11 @@ class Row:
 
 
 HOPPER_DECODE, PORTABLE_DECODE = "hopper_decode_(16|32|64|128|192|256)", "portable_decode_(32|64)"
+STACKING = "hopper_decode_(16|32|64)"
 IN_PAIRS = "cpu_{}_(amx|avx512_bf16)".format
 IN_FLOATS = "cpu_{0}_(avx512|avx2|generic)|reference_{0}".format
 TABLE = [
+    Row(STACKING, "decode", ON_HOPPER, FORMATS, [*ALL_OF_DECODE, "shared_prefixes"], hopper_rows),
     Row(HOPPER_DECODE, "decode", ON_HOPPER, FORMATS, ALL_OF_DECODE, hopper_rows),
     Row(HOPPER_DECODE, "sparse", ON_HOPPER, SPARSE_FORMATS, ALL_OF_SPARSE, hopper_rows),
     Row("hopper_prefill", "prefill", ON_HOPPER, SPARSE_FORMATS, PLAIN, gpu_heads),

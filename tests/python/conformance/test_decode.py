@@ -149,6 +149,12 @@ def test_random_batches(decoder, data):
     else:
         masks = {"causal": mask != "none", "tree": mask == "tree"}
         padding = data.draw(st.integers(0, 3))
+        if data.draw(st.booleans()):
+            # Long enough that a GPU gains from stacking.
+            prefix = data.draw(st.integers(0, decoder.size(60_000, 200)))
+            requests = [(queries, prefix + keys) for queries, keys in requests]
+            fork = st.tuples(st.integers(0, len(requests) - 1), st.integers(0, 2 * prefix))
+            inputs["forks"] = {index: data.draw(fork) for index in range(1, len(requests))}
         DecodeCase(
             attention, *zip(*requests, strict=True), padding=padding, **masks, **inputs
         ).verify()

@@ -13,8 +13,8 @@ from latentia._core import Error
 _RECORDED_TRACE_KEYS = {32: 441_842, 64: 779_989, 128: 1_889_536}
 _MOST_ROWS = 2**27  # 144 GiB of cache in each input set.
 _SKEW = 128
-_SIZES = ("batch", "heads", "q_len", "kv_len", "page", "top_k", "window")
-_FLAGS = ("causal", "tree", "invariant")
+_SIZES = ("batch", "heads", "q_len", "kv_len", "page", "top_k", "window", "prefix", "prefixes")
+_FLAGS = ("causal", "tree", "invariant", "shared_prefixes")
 _CHOICES = {
     "operation": ("decode", "prefill", "sparse", "indexer", "v4"),
     "lengths": ("same", "ramp", "skew", "trace"),
@@ -28,7 +28,18 @@ _OWN_FIELDS = {
     "v4": {"top_k": "512", "window": "128"},
 }
 
-SUITES = ("decode", "prefill", "fp8", "tree", "invariant", "sparse", "indexer", "v4", "cpu")
+SUITES = (
+    "decode",
+    "prefill",
+    "fp8",
+    "tree",
+    "invariant",
+    "prefix",
+    "sparse",
+    "indexer",
+    "v4",
+    "cpu",
+)
 
 _FEW_HEADS = ("tp8-bulk", "tp8-ragged", "kimi-tp8", "trace-tp8")
 _DECODE_GROUPS = ("bandwidth", "compute", "latency", "pages")
@@ -42,6 +53,8 @@ _VARIANTS: tuple[tuple[str, str, str, Sequence[str], Mapping[str, Any]], ...] = 
     ("fp8", "fp8-block-compute", "fp8-block", ["compute"], {"cache": "fp8_block"}),
     ("tree", "tree", "tree", ["r1-tp8-mtp3", "chain"], {"tree": True}),
     ("invariant", "invariant", "invariant", _DECODE_GROUPS, {"invariant": True}),
+    ("prefix", "prefix-unflagged", "unflagged", ["prefix"], {"shared_prefixes": False}),
+    ("prefix", "prefix-unshared", "unshared", ["bandwidth"], {"shared_prefixes": True}),
     ("sparse", "sparse-16-heads", "16-heads", ["sparse-kimi-dp"], {"heads": 16}),
 )
 
@@ -65,6 +78,11 @@ class Case:
     cache: str = "native"
     tree: bool = False
     invariant: bool = False
+    prefix: int = 0
+    """Keys that a request shares with its neighbours, before those that `kv_len` counts."""
+    prefixes: int = 1
+    """How many different ones there are, each for an equal part of the batch."""
+    shared_prefixes: bool = False
     base: str = ""
     """The name of the listed case that this one varies."""
 
@@ -72,7 +90,7 @@ class Case:
         lengths = trace[: self.batch] if self.lengths == "trace" else self._spread(self.kv_len)
         # The indexer's queries are among its keys.
         least = self.q_len if self.operation == "indexer" else 0
-        return [max(length, least) for length in lengths]
+        return [self.prefix + max(length, least) for length in lengths]
 
     def query_lengths(self) -> list[int]:
         if self.operation != "prefill":
@@ -86,7 +104,7 @@ class Case:
         return [first] + [length] * (self.batch - 1)
 
     def named_by_shape(self) -> "Case":
-        if (rows := self.batch * max(self.q_len, self.kv_len)) > _MOST_ROWS:
+        if (rows := self.batch * max(self.q_len, self.prefix + self.kv_len)) > _MOST_ROWS:
             raise Error(f"batch times length is {rows:,}; it must fit in {_MOST_ROWS:,} rows")
         parts = ["indexer"] * (self.operation == "indexer")
         parts += [f"b{self.batch}", f"h{self.heads}", f"q{self.q_len}", f"k{self.kv_len}"]
@@ -95,6 +113,8 @@ class Case:
         parts += [f"top{self.top_k}"] if self.top_k else ["unmasked"] * (not self.causal)
         parts += [f"window{self.window}"] * (self.window > 0)
         parts += [self.cache] * (self.cache != Case.cache)
+        parts += [f"{self.prefixes}x{self.prefix}"] * (self.prefix > 0)
+        parts += ["shared"] * self.shared_prefixes
         parts += ["tree"] * self.tree + ["invariant"] * self.invariant
         return replace(self, group=f"custom-{self.operation}", name="-".join(parts))
 
@@ -108,6 +128,7 @@ def _case(fields: Mapping[str, str]) -> Case:
     typed = {
         key: int(text) if key in _SIZES else text == "1" if key in _FLAGS else text
         for key, text in fields.items()
+        if text is not None  # A row may leave out its last columns.
     }
     return Case(**typed)  # type: ignore[arg-type]
 
@@ -168,6 +189,12 @@ def parse_shape(text: str) -> Case:
         if key in fields and key not in own:
             takers = " or ".join(name for name, taken in _OWN_FIELDS.items() if key in taken)
             raise Error(f"{key} needs operation={takers}")
+    if operation != "decode" and fields.keys() & {"prefix", "prefixes", "shared_prefixes"}:
+        raise Error("prefix, prefixes and shared_prefixes need operation=decode")
+    if "prefix" in fields:
+        fields.setdefault("shared_prefixes", "1")
+    elif "prefixes" in fields:
+        raise Error("prefixes needs a prefix")
     if operation == "indexer":
         if fields.get("causal") == "0" or fields.get("invariant") == "1":
             raise Error("the indexer is always causal, and has no invariant mode to turn on")

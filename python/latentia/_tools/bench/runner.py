@@ -23,6 +23,12 @@ from latentia._tools.bench.workloads.decode import DecodeWorkload
 
 _FAILURES = (lt.Error, Mismatch, RuntimeError)
 _PLANS_PER_GRAPH = 32
+_PLANNED = {
+    "256 requests": Case(batch=256, kv_len=2048, lengths="ramp"),
+    "256 requests that share 32K keys": Case(
+        batch=256, kv_len=64, prefix=32768, shared_prefixes=True
+    ),
+}
 
 
 @dataclass(frozen=True)
@@ -80,10 +86,11 @@ class Runner:
         backend, repeats = self._options.backend, self._options.repeats
         try:
             if self._device.type == "cuda":
-                many = DecodeWorkload(Case(batch=256, kv_len=2048, lengths="ramp"), self._pool)
-                plans = [partial(many.plan, many.attention(backend))] * _PLANS_PER_GRAPH
-                time = time_calls(plans, self._device, repeats)
-                self.run.overheads["plan for 256 requests, on the device"] = time
+                for name, case in _PLANNED.items():
+                    many = DecodeWorkload(case, self._pool)
+                    plans = [partial(many.plan, many.attention(backend))] * _PLANS_PER_GRAPH
+                    time = time_calls(plans, self._device, repeats)
+                    self.run.overheads[f"plan for {name}, on the device"] = time
             small = DecodeWorkload(Case(kv_len=1), self._pool)
             call = small.calls(small.attention(backend))[0]
             allocating: Call = partial(call, out=None, lse=None)  # type: ignore[call-arg]

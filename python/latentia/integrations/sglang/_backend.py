@@ -6,7 +6,7 @@ import torch
 from sglang.srt.layers.attention.base_attn_backend import AttentionBackend
 from sglang.srt.layers.attention.verify_mask import maybe_create_verify_mask
 from sglang.srt.mem_cache.memory_pool import KVWriteLoc
-from sglang.srt.runtime_context import get_spec
+from sglang.srt.runtime_context import get_memory, get_spec
 from torch import Tensor
 from typing_extensions import override
 
@@ -30,7 +30,8 @@ class LatentiaBackend(AttentionBackend):
             raise Error(f"no prefill kernel serves this model:\n{self.attention.explain()}")
         self.indexer = take_over_indexers(runner, config)
         self.drafted = 0
-        self._planner = Planner(self.attention)
+        shares_pages = not get_memory().disable_radix_cache
+        self._planner = Planner(self.attention, shared_prefixes=shares_pages)
         self._is_draft = runner.is_draft_worker
         self._verify_mask = None
         # SGLang casts an MLA row to FP8 as it is, whatever scales the checkpoint has.

@@ -60,11 +60,12 @@ class Planner:
     all at once, can share one workspace.
     """
 
-    def __init__(self, planned: Any) -> None:
-        self._planned = planned
+    def __init__(self, planned: Any, **options: bool) -> None:
+        self._planned, self._options = planned, options
         self._step: Step | None = None
 
     def plan(self, step: Step) -> None:
         if step is not self._step:
-            self._planned.plan(step.q_indptr, step.kv_lens, step.block_table, step.max_q_len)
+            batch = step.q_indptr, step.kv_lens, step.block_table
+            self._planned.plan(*batch, step.max_q_len, **self._options)
             self._step = step

@@ -132,6 +132,7 @@ class LatentiaMetadataBuilder(MLACommonMetadataBuilder):
             raise Error(f"the layers of one cache group must be alike: {config}, {others[0]}")
         config = dataclasses.replace(config, page_size=self.page_size)
         self.attention: Attention = layers[0].impl.workspaces.lend(Attention, config)
+        self._shares_pages = vllm_config.cache_config.enable_prefix_caching
 
         self._context_parallel = None
         if ranks > 1 and self.reorder_batch_threshold > 1:
@@ -163,7 +164,9 @@ class LatentiaMetadataBuilder(MLACommonMetadataBuilder):
                     q_indptr, dcp_tot_seq_lens_device, table, tokens=num_decode_tokens
                 )
             else:
-                self.attention.plan(q_indptr, seq_lens_device, table, max_q_len)
+                self.attention.plan(
+                    q_indptr, seq_lens_device, table, max_q_len, shared_prefixes=self._shares_pages
+                )
 
         return LatentiaDecodeMetadata(
             block_table=table,

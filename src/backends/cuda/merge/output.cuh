@@ -26,6 +26,10 @@ struct Output {
     return min(piece.rows, tokens * heads.value() - piece.first_row);
   }
 
+  // The row of the whole batch, which may be read only if is_live().
+  __device__ static int batch_row(const Piece& piece, int row) { return piece.first_row + row; }
+  __device__ bool is_live(const Piece& piece, int row) const { return row < live_rows(piece); }
+
   __device__ std::byte* out_row(const Piece& piece, int row) const {
     if (piece.parts == 1) return out.row(piece.first_row + row, heads);
     return partial_out + std::int64_t{piece.partial_of(row)} * (columns * kElementBytes);
@@ -61,6 +65,50 @@ struct Output {
     const float sink = __ldg(sinks + (index - heads.quotient(index) * heads.value()));
     // The floor keeps an empty row from meeting inf - inf.
     return fast_reciprocal(1 + fast_exp2((sink - fmaxf(lse_value, kLowestMaximum)) * kLog2OfE));
+  }
+};
+
+// The same for a stacked plan, where a piece's rows need not be neighbours.
+struct StackedOutput : Output {
+  const StackedToken* stack;
+
+  // Rows past the end of the queries are among these. They are read as zeros, and go nowhere.
+  __device__ static int live_rows(const Piece& piece) { return piece.rows; }
+
+  __device__ int batch_row(const Piece& piece, int row) const {
+    return is_live(piece, row) ? place_of(piece, row).row : 0;
+  }
+
+  __device__ bool is_live(const Piece& piece, int row) const {
+    return row < piece.rows && place_of(piece, row).row >= 0;
+  }
+
+  __device__ std::byte* out_row(const Piece& piece, int row) const {
+    const Place place = place_of(piece, row);
+    if (place.row < 0) return nullptr;
+    if (place.partial < 0) return out.row(place.row, heads);
+    return partial_out + std::int64_t{place.partial} * (columns * kElementBytes);
+  }
+
+  __device__ void write_lse(const Piece& piece, int row, float value) const {
+    const Place place = place_of(piece, row);
+    if (place.row < 0) return;
+    if (place.partial < 0) return write_whole_lse(place.row, value);
+    partial_lse[place.partial] = value;
+  }
+
+ private:
+  struct Place {
+    int row;
+    int partial;  // Negative if the row has no other part.
+  };
+
+  __device__ Place place_of(const Piece& piece, int row) const {
+    const int index = heads.quotient(row);
+    const int head = row - index * heads.value();
+    const StackedToken token = stack[piece.first_stacked + index];
+    return {token.first_row < tokens * heads.value() ? token.first_row + head : -1,
+            token.parts > 1 ? token.partial_row + head * token.parts + piece.part : -1};
   }
 };
 

@@ -79,6 +79,7 @@ struct PlanParams {
   int max_tokens;
   int max_keys;
   int force_splits;
+  int l2_quanta;  // What L2 holds. Zero if the kernel would gain nothing from finding keys there.
   bool causal;
   bool invariant;
 };
@@ -124,13 +125,10 @@ class UnitCutter {
     Piece piece{};
     piece.table = params_.block_table + request * params_.table_stride;
     piece.request = request;
-    piece.q_end = record.q_end;
     piece.first_row = record.first_token * heads + (unit - record.first_unit) * unit_rows;
     piece.rows = min(unit_rows, record.q_end * heads - piece.first_row);
     piece.key_end = record.kv_len;
-    piece.visible_offset = params_.causal ? record.kv_len - record.q_end + 1 : record.kv_len;
-    const int tokens = record.q_end - record.first_token;
-    piece.tree_begin = tokens <= kMaxTreeTokens ? record.kv_len - tokens : Piece::kNoTree;
+    piece.set_mask(record.first_token, record.q_end, record.kv_len, params_.causal);
     return piece;
   }
 
@@ -183,8 +181,8 @@ class UnitCutter {
       begin = part == 0 ? 0 : end - share_;
     } else {
       partition = index - params_.partitions.quotient(index) * params_.partitions.value();
-      const unsigned size = unit_quanta / piece.parts;
-      const unsigned larger_parts = unit_quanta - size * piece.parts;
+      const unsigned size = aligns_parts_ ? share_ : unit_quanta / piece.parts;
+      const unsigned larger_parts = aligns_parts_ ? 0 : unit_quanta - size * piece.parts;
       begin = part * size + min(part, larger_parts);
       end = begin + size + (part < larger_parts ? 1 : 0);
     }
@@ -215,6 +213,7 @@ class UnitCutter {
   int piece_count_ = 0;
   unsigned share_ = 0;  // In quanta.
   bool cuts_the_line_ = false;
+  bool aligns_parts_ = false;  // Whether all units are cut at the same keys.
 };
 
 }  // namespace latentia::detail::gpu

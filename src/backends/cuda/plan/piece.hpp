@@ -9,6 +9,7 @@
 #include <cstdint>
 #include <limits>
 
+#include "backends/interface/kernel.hpp"
 #include "base/host_device.hpp"
 
 namespace latentia::detail::gpu {
@@ -18,8 +19,9 @@ struct WorkShape {
 
   int unit_rows;
   int partitions;
-  int key_quantum;  // Pieces start at multiples of this many keys, a power of two.
-  int piece_cost;   // What starting and ending a piece costs, in quanta.
+  int key_quantum;       // Pieces start at multiples of this many keys, a power of two.
+  int piece_cost;        // What starting and ending a piece costs, in quanta.
+  int stacked_rows = 0;  // In a unit of the kernel that runs stacked_plan.hpp's plans, if any.
 
   [[nodiscard]] int signature() const { return unit_rows * 2 * kMaxPartitions + partitions; }
 };
@@ -40,11 +42,31 @@ struct alignas(64) Piece {
   int next;            // In `pieces`, or kNone. In sparse attention it is a round.
   int part;
   int parts;
-  int partial_row;  // Where the unit's results go if parts > 1: by row, then by part.
+  union {
+    int partial_row;    // Where the unit's results go if parts > 1: by row, then by part.
+    int first_stacked;  // In a stacked plan, the StackedToken of its first row.
+  };
   int likely_page;  // Of the first key, or kNone. A hint: the table may change after the plan.
-  int second_list;  // In sparse attention, the key at which the token's second list starts.
+  union {
+    int is_reread;    // Whether other pieces read its keys too, so that L2 should keep them.
+    int second_list;  // In sparse attention, the key at which the token's second list starts.
+  };
+
+  LATENTIA_HOST_DEVICE void set_mask(int first_token, int end_token, int kv_len, bool causal) {
+    const int tokens = end_token - first_token;
+    q_end = end_token;
+    visible_offset = causal ? kv_len - end_token + 1 : kv_len;
+    tree_begin = tokens <= kMaxTreeTokens ? kv_len - tokens : kNoTree;
+  }
 
   LATENTIA_HOST_DEVICE int partial_of(int row) const { return partial_row + row * parts + part; }
+};
+
+// In a stacked plan a unit's tokens may come from any requests. This is one of them.
+struct alignas(16) StackedToken {
+  int first_row;
+  int partial_row;  // Of its first row's first part in this unit.
+  int parts;        // Of each row, in all its units.
 };
 
 // What the merge needs of a piece with parts > 1.
@@ -62,6 +84,8 @@ struct alignas(16) SplitPiece {
 };
 
 struct alignas(16) PlanHeader {
+  static constexpr int kStacked = 1 << 30;  // In the signature of a stacked plan.
+
   int signature;
   int split_pieces;
   int first_token;  // Tokens outside this range belong to no request.

@@ -4,6 +4,9 @@
 // more, it deals equal parts of units, or whole units, round the partitions instead, so that no
 // partition starts more pieces than it must. With batch invariance the cuts are given
 // (InvariantCuts), and each piece goes to the share in which its middle lies.
+//
+// Requests that share pages find each other's keys in L2, if they read them at about the same time.
+// Where many do, the planner accepts a worse balance in order to cut them all at the same keys.
 #pragma once
 
 #include <climits>
@@ -18,10 +21,21 @@ class BlockPlanner : UnitCutter {
  public:
   static constexpr int kThreads = 512;
   static constexpr int kSharedRecords = 1024;
+  static constexpr int kProbeBuckets = 2 * kThreads;
   using Scan = cub::BlockScan<int, kThreads, cub::BLOCK_SCAN_WARP_SCANS>;
 
+  // Only a small batch is probed, which leaves room after its records.
+  struct Probes {
+    RequestRecord requests[kThreads];
+    int pages[kThreads];
+    int first_requests[kProbeBuckets];
+  };
+
   struct Shared {
-    RequestRecord requests[kSharedRecords];
+    union {
+      RequestRecord requests[kSharedRecords];
+      Probes probes;
+    };
     UnitRecord units[kSharedRecords];
     int list_heads[WorkShape::kMaxPartitions];
     Scan::TempStorage scans[2];  // Taken in turn, which saves a barrier.
@@ -140,11 +154,38 @@ class BlockPlanner : UnitCutter {
     return total_cost;
   }
 
+  // Whether a third of the requests have the page of an earlier one, halfway along the mean
+  // length, and the others' keys are too many to stay in L2 anyway.
+  __device__ bool shares_many_pages(int total_cost) {
+    const int batch = params_.batch;
+    const bool is_long = params_.l2_quanta > 0 && total_cost > 2 * params_.l2_quanta;
+    if (!is_long || !units_are_requests_ || batch < 2 || batch > kThreads) return false;
+    const int key = (total_cost / batch - params_.piece_cost) / 2 << params_.quantum_shift;
+    int page = -1;
+    if (thread_ < batch && key < requests_[thread_].kv_len) {
+      const std::int32_t* table = params_.block_table + thread_ * params_.table_stride;
+      page = table[params_.page_size.quotient(key)];
+      if (page == table[0]) page = -1;  // The pages may be assigned only after the plan.
+    }
+    shared_.probes.first_requests[thread_] = shared_.probes.first_requests[kThreads + thread_] =
+        kThreads;
+    shared_.probes.pages[thread_] = page;
+    __syncthreads();
+    constexpr unsigned kGoldenRatio = 0x9e3779b9U;
+    int& first = shared_.probes.first_requests[__umulhi(page * kGoldenRatio, kProbeBuckets)];
+    if (page >= 0) atomicMin(&first, thread_);
+    __syncthreads();
+    const int repeats =
+        __syncthreads_count(page >= 0 && first < thread_ && shared_.probes.pages[first] == page);
+    return 3 * repeats >= batch && total_cost / batch * (batch - repeats) > params_.l2_quanta;
+  }
+
   __device__ void choose_share(int total_cost) {
     const int partitions = params_.partitions.value();
     share_ = params_.partitions.quotient(total_cost + partitions - 1);
     cuts_the_line_ = params_.force_splits == 0 && !params_.invariant;
     if (!cuts_the_line_) return;
+    rereads_keys_ = shares_many_pages(total_cost);
     // Cutting the line adds a piece to each share, and makes the merge longer by about as much.
     const int affordable = static_cast<int>(share_) + 2 * params_.piece_cost;
     if (unit_count_ > partitions) {
@@ -153,11 +194,14 @@ class BlockPlanner : UnitCutter {
       if (!cuts_the_line_) share_ = affordable;
       return;
     }
-    // A warp tries each size of part, from the largest that is affordable downwards.
+    // A warp tries each size of part, from the largest that is affordable downwards. For the sake
+    // of L2 the other warps try sizes of up to a quarter more.
     constexpr int kSizes = 8;
     const int warp = thread_ / kWarpThreads;
-    const int size = affordable - params_.piece_cost - warp;
-    if (warp < kSizes && size > 0) {
+    const int largest = affordable - params_.piece_cost;
+    const int size =
+        warp < kSizes ? largest - warp : largest + (warp - kSizes + 1) * ceil_div(largest, 32);
+    if ((warp < kSizes || rereads_keys_) && size > 0) {
       unsigned parts = 0;
 #pragma unroll 1
       for (int unit = thread_ % kWarpThreads; unit < unit_count_; unit += kWarpThreads) {
@@ -169,6 +213,7 @@ class BlockPlanner : UnitCutter {
     __syncthreads();
     cuts_the_line_ = shared_.whole_share == INT_MAX;
     if (!cuts_the_line_) share_ = shared_.whole_share;
+    aligns_parts_ = rereads_keys_ && !cuts_the_line_;
   }
 
   __device__ void count_parts() {
@@ -211,6 +256,7 @@ class BlockPlanner : UnitCutter {
         partition =
             params_.invariant ? place_invariant(piece, record, index) : place(piece, record, index);
         piece.likely_page = likely_page(piece);
+        piece.is_reread = rereads_keys_ && !aligns_parts_;
         piece.next = atomicExch(&shared_.list_heads[partition], index);
         if (piece.parts > 1) {
           piece.partial_row = record.partial_row;
@@ -240,6 +286,7 @@ class BlockPlanner : UnitCutter {
   int unit_count_ = 0;
   int most_cost_ = 0;  // Of this thread's units.
   bool units_are_requests_ = false;
+  bool rereads_keys_ = false;
 };
 
 }  // namespace latentia::detail::gpu

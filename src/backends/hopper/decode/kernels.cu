@@ -1,28 +1,46 @@
 // The host's side of Hopper's decode.
+#include <optional>
+
 #include "backends/cuda/decode_planner.cuh"
+#include "backends/cuda/plan/scratch.hpp"
 #include "backends/hopper/decode/kernels.hpp"
-#include "backends/hopper/decode/tiles.cuh"
+#include "backends/hopper/decode/stacking.cuh"
 
 namespace latentia::detail {
 namespace hopper {
 namespace {
 
+// A gang is limited by its products, which stacking would not lessen.
+bool stacks_rows(int rows) { return gang_blocks(rows) == 1; }
+
+WorkShape decode_shape(const DeviceInfo& device, int rows) {
+  WorkShape shape = work_shape(device, rows);
+  if (stacks_rows(rows)) shape.stacked_rows = kMostBlockRows;
+  return shape;
+}
+
 class HopperDecode final : public DecodeKernel {
  public:
   static std::size_t scratch_bytes(const Config& config, const DeviceInfo& device, int rows) {
-    return DecodePlanner::scratch_bytes(config, work_shape(device, rows));
+    return DecodePlanner::scratch_bytes(config, decode_shape(device, rows));
   }
 
   HopperDecode(const KernelContext& context, int rows)
-      : planner_(context, work_shape(context.device, rows)),
+      : planner_(context, decode_shape(context.device, rows)),
         kernel_(code_for<PagedDecodeParams>(context.config, rows),
-                work_shape(context.device, rows)),
-        gang_blocks_(gang_blocks(rows)) {}
+                decode_shape(context.device, rows)),
+        gang_blocks_(gang_blocks(rows)) {
+    const WorkShape shape = decode_shape(context.device, rows);
+    if (can_stack(context.config, shape)) stacking_.emplace(context, shape);
+  }
 
-  void plan(const Batch& batch, Stream stream) override { planner_.plan(batch, stream); }
+  void plan(const Batch& batch, Stream stream) override {
+    planner_.plan(batch, stream);
+    if (may_stack(batch)) stacking_->plan(batch, stream);
+  }
 
   void decode(const Batch& batch, const DecodeArgs& args, Stream stream) override {
-    const ParamsWith<PagedWork> planned = planner_.params(batch, args);
+    ParamsWith<PagedWork> planned = planner_.params(batch, args);
     PagedDecodeParams params{.decode = planned.decode, .work = planned.work};
     params.has_dense_pages = args.cache.has_dense_pages();
     params.has_boxes = describe_boxes(args.cache, params.cache_map);
@@ -30,10 +48,16 @@ class HopperDecode final : public DecodeKernel {
     params.gang_blocks = gang_blocks_;
     params.cluster_blocks = params.has_boxes && gang_blocks_ % 2 == 0 ? 2 : 1;
     kernel_.run(params, stream);
+    if (may_stack(batch)) {
+      stacking_->attend(params, stream);
+      planned.work.optional_signature = PlanHeader::kStacked;
+    }
     planner_.finish(planned, stream);
   }
 
  private:
+  bool may_stack(const Batch& batch) const { return batch.shared_prefixes && stacking_; }
+
   // False where no group of keys could be a box. It takes eight keys of a page, which are whole
   // panels of a 16-bit cache or one run of an FP8 cache's bytes.
   bool describe_boxes(const Cache& cache, CUtensorMap& map) const {
@@ -53,6 +77,7 @@ class HopperDecode final : public DecodeKernel {
 
   DecodePlanner planner_;
   TileKernel<PagedDecodeParams> kernel_;
+  std::optional<Stacking> stacking_;
   int gang_blocks_;
   TensorMapEncoder encoder_;
 };
@@ -61,10 +86,15 @@ class HopperDecode final : public DecodeKernel {
 }  // namespace hopper
 
 std::vector<KernelEntry> hopper_decode_entries() {
-  return hopper::tile_entries<hopper::HopperDecode>(
+  std::vector<KernelEntry> entries = hopper::tile_entries<hopper::HopperDecode>(
       {.operation = Operation::decode,
        .formats = {CacheFormat::native, CacheFormat::fp8, CacheFormat::fp8_block},
        .features = {Feature::batch_invariant, Feature::tree_mask, Feature::empty_lse}});
+  for (KernelEntry& entry : entries) {
+    if (hopper::stacks_rows(entry.traits.tile_rows))
+      entry.traits.features.insert(Feature::shared_prefixes);
+  }
+  return entries;
 }
 
 }  // namespace latentia::detail

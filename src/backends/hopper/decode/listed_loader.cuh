@@ -110,7 +110,7 @@ class ListedLoader : Producer<Shared> {
   }
 
   __device__ void load_queries(const Piece& piece) {
-    this->copy_queries(params_.decode, piece, [] {});
+    this->copy_queries(params_, piece, [] {});
   }
 
   // Pieces are short, so the next one's queries and the start of its list come into L2 early.

@@ -10,14 +10,14 @@
 
 namespace latentia::detail::hopper {
 
-template <class Shared>
+template <class Shared, class Params>
 class PagedLoader;
 
 struct PagedDecodeParams {
   static constexpr bool kIsSparse = false;
   static constexpr int kListTokens = 1;
   template <class Shared>
-  using Loader = PagedLoader<Shared>;
+  using Loader = PagedLoader<Shared, PagedDecodeParams>;
 
   CUtensorMap cache_map;  // Axes: a panel's columns, a page's keys, panels, pages.
   DecodeParams decode;
@@ -29,19 +29,40 @@ struct PagedDecodeParams {
   int cluster_blocks;   // 2 if pairs of them load each box once for both, else 1.
 };
 
+// For the plans of stacked_plan.hpp.
+struct StackedDecodeParams : PagedDecodeParams {
+  template <class Shared>
+  using Loader = PagedLoader<Shared, StackedDecodeParams>;
+
+  StackedOutput output;
+};
+
+__device__ inline const StackedOutput& output_of(const StackedDecodeParams& params) {
+  return params.output;
+}
+
 // Call before wgmma reads a tile, which may have come by copy_async().
 __device__ inline void fence_keys(const PagedDecodeParams& params, bool is_last) {
   if (is_last || !params.has_only_boxes) fence_async_proxy();
 }
 
-template <class Shared>
+template <class Shared, class Params>
 class PagedLoader : Producer<Shared> {
  public:
-  __device__ PagedLoader(const PagedDecodeParams& params, Shared& shared, int warp)
+  __device__ PagedLoader(const Params& params, Shared& shared, int warp)
       : Producer<Shared>(shared, warp), params_(params) {}
 
   // What the whole block does before its warps part ways. False if it has no piece.
-  __device__ static bool start_block(const PagedDecodeParams& params, Shared& shared) {
+  __device__ static bool start_block(const Params& params, Shared& shared) {
+    if constexpr (std::is_same_v<Params, StackedDecodeParams>) {
+      // This kernel follows the plain one, which lets it start only once the plan can be read. If
+      // that one has the work, a single block stays, so that the merge waits for both.
+      if (__ldcg(&params.work.plan.header->signature) != params.work.plan.signature) {
+        let_next_kernel_start();
+        if (blockIdx.y == 0) wait_for_previous_kernel();
+        return false;
+      }
+    }
     if (threadIdx.x == 0) {
       if (Shared::KeyTile::kIsNative && params.has_boxes) prefetch_map(params.cache_map);
       shared.init_barriers(params.cluster_blocks);
@@ -57,7 +78,7 @@ class PagedLoader : Producer<Shared> {
 
   // For an idle warp. It starts a few keys on their way while the producer still looks up their
   // page. More would delay the queries. Each block of a gang takes its own.
-  __device__ static void prefetch(const PagedDecodeParams& params) {
+  __device__ static void prefetch(const Params& params) {
     constexpr int kKeys = 16;
     const Piece& piece = *first_piece(params);
     const PagedKeys& source = params.work.keys;
@@ -85,6 +106,7 @@ class PagedLoader : Producer<Shared> {
     this->query_cursor().advance();
     for (int record = 0, is_first = true;; record = shared_.notes.next(record), is_first = false) {
       int begin = warp_uniform(piece->key_begin);
+      is_reread_ = warp_uniform(piece->is_reread) != 0;
       int entry = work.keys.table_entry(*piece, own_key(begin));
       if (!is_first) load_queries(*piece, shared_.notes.pieces[record]);
       for (int tiles = warp_uniform(tile_count(*piece)); tiles > 0; --tiles) {
@@ -111,12 +133,12 @@ class PagedLoader : Producer<Shared> {
   using Producer<Shared>::shared_;
   using Producer<Shared>::warp_;
 
-  __device__ static const Piece* first_piece(const PagedDecodeParams& params) {
+  __device__ static const Piece* first_piece(const Params& params) {
     return params.work.plan.first_pieces + blockIdx.y;
   }
 
   __device__ void load_queries(const Piece& piece, Piece& record) {
-    this->copy_queries(params_.decode, piece, [&] {
+    this->copy_queries(params_, piece, [&] {
       if (warp_ == 0 && lane_index() < static_cast<int>(sizeof(Piece) / sizeof(int))) {
         reinterpret_cast<int*>(&record)[lane_index()] =
             reinterpret_cast<const int*>(&piece)[lane_index()];
@@ -160,9 +182,11 @@ class PagedLoader : Producer<Shared> {
     return {__shfl_sync(kAllLanes, place.page, lane), __shfl_sync(kAllLanes, place.offset, lane)};
   }
 
-  // For a copy that serves this many blocks. The rest of the gang will want the keys from L2.
+  // For a copy that serves this many blocks. The rest of the gang, or other pieces, will want the
+  // keys from L2.
   __device__ CachePolicy policy(int blocks) const {
-    return blocks == params_.gang_blocks ? CachePolicy::read_once() : CachePolicy::reused();
+    return blocks == params_.gang_blocks && !is_reread_ ? CachePolicy::read_once()
+                                                        : CachePolicy::reused();
   }
 
   __device__ void load_box(KeyTile tile, int group, KeyPlace first, Barrier& filled) const {
@@ -198,7 +222,8 @@ class PagedLoader : Producer<Shared> {
     }
   }
 
-  const PagedDecodeParams& params_;
+  const Params& params_;
+  bool is_reread_ = false;
 };
 
 }  // namespace latentia::detail::hopper

@@ -15,6 +15,12 @@ constexpr int kWarpKeys = kTileKeys / kWarpgroupWarps;
 constexpr int kWarpGroups = kWarpKeys / kGroupRows;
 constexpr unsigned kWholeGroup = (1U << kGroupRows) - 1;
 
+// Where a kernel's rows come from and go. A key source may overload it.
+template <class Params>
+__device__ const Output& output_of(const Params& params) {
+  return params.decode.output;
+}
+
 // The keys of a tile that were loaded. Each producer warp writes a quarter.
 union PresentKeys {
   KeySet all;
@@ -60,10 +66,10 @@ class Producer {
   }
 
   // What `write_notes` stores reaches the consumers with the queries.
-  template <class WriteNotes>
-  __device__ void copy_queries(const DecodeParams& decode, const Piece& piece,
-                               WriteNotes write_notes) {
-    const ProductParams& products = decode.products;
+  template <class Params, class WriteNotes>
+  __device__ void copy_queries(const Params& params, const Piece& piece, WriteNotes write_notes) {
+    const ProductParams& products = params.decode.products;
+    const auto& output = output_of(params);
     const int slot = shared_.query_ring().claim(query_cursor());
     const auto tile = shared_.query_tile(slot);
     Barrier& filled = shared_.query_ring().filled[slot];
@@ -71,10 +77,10 @@ class Producer {
 #pragma unroll 1
     for (int base = warp_ * kCopyRows; base < Shared::kRows; base += kWarpgroupWarps * kCopyRows) {
       const int row = base + lane_copy_row();
-      const int index = piece.first_row + first + row;
+      const int index = output.batch_row(piece, first + row);
       tile.load_row(row, products.q_latent.row(index, products.heads),
                     products.q_rope.row(index, products.heads), products.rope_dim,
-                    first + row < decode.output.live_rows(piece));
+                    output.is_live(piece, first + row));
     }
     filled.hold_for_copies();
     write_notes();

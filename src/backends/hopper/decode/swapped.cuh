@@ -101,7 +101,7 @@ struct SwappedDecode {
       }
       // While the last tile is summed.
       shared.result_ring.wait_until_empty(RingCursor<1>::after(record));
-      softmax.finish(shared.results, cache_scale);
+      softmax.finish(output_of(source), shared.results, cache_scale);
       if (elect_one()) shared.result_ring.filled[0].arrive();
       if (warp_uniform(piece.next == Piece::kNone)) return;
     }

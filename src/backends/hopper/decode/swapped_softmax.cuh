@@ -109,24 +109,24 @@ class SwappedSoftmax {
   }
 
   // Also writes the LSEs.
-  __device__ void finish(Results& results, float cache_scale) {
+  template <class Destination>
+  __device__ void finish(const Destination& output, Results& results, float cache_scale) {
     Layout::reduce_keys(totals_, scratch_.totals, warp_, [](float a, float b) { return a + b; });
     sync_threads(kScorerBarrier, kWarpgroupThreads);
     if (const int row = warp_ * kWarpThreads + lane_index(); row < kRows) {
       const float4 warps = scratch_.totals[row];
       const float total = (warps.x + warps.y) + (warps.z + warps.w);
-      const bool is_live = first_row_ + row < params_.output.live_rows(piece_);
+      const bool is_live = first_row_ + row < output.live_rows(piece_);
       const RowState state = scratch_.rows[warp_][row];
       const float lse = log_sum(state.maximum, total);
       float factor = reciprocal_or_zero(total) * (cache_scale * value_scaler_.unit());
-      if (kIsSparse) factor *= params_.output.sink_factor(piece_, first_row_ + row, lse);
+      if (kIsSparse) factor *= output.sink_factor(piece_, first_row_ + row, lse);
       results.normalisers[row] = factor;
-      results.destinations[row] =
-          is_live ? params_.output.out_row(piece_, first_row_ + row) : nullptr;
-      if (is_live) params_.output.write_lse(piece_, first_row_ + row, lse);
+      results.destinations[row] = is_live ? output.out_row(piece_, first_row_ + row) : nullptr;
+      if (is_live) output.write_lse(piece_, first_row_ + row, lse);
       if (is_live && wants_maxima()) {
-        params_.output.write_max_logit(piece_, first_row_ + row,
-                                       largest_of(scratch_.peaks[row]) * state.scale);
+        output.write_max_logit(piece_, first_row_ + row,
+                               largest_of(scratch_.peaks[row]) * state.scale);
       }
     }
     __syncwarp();

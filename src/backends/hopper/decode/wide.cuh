@@ -126,13 +126,13 @@ struct WideDecode {
       fence_async_proxy();
       __syncwarp();
       const int first = first_row_of_block();
-      const int rows = params_.decode.output.live_rows(piece) - first;
+      const int rows = output_of(params_).live_rows(piece) - first;
 #pragma unroll
       for (int base = 0; base < 16; base += kCopyRows) {
         const int row = warp_ * 16 + base + lane_copy_row();
         if (row < rows) {
           shared_.key_tile(slot).template store_row<kCount>(
-              row, kFirstPanel, params_.decode.output.out_row(piece, first + row));
+              row, kFirstPanel, output_of(params_).out_row(piece, first + row));
         }
       }
       __syncwarp();
@@ -355,7 +355,7 @@ struct WideDecode {
         total += __shfl_xor_sync(kAllLanes, total, 1);
         total += __shfl_xor_sync(kAllLanes, total, 2);
       }
-      const Output& output = params_.decode.output;
+      const auto& output = output_of(params_);
       const auto factor = [&](int half) {
         if constexpr (!Params::kIsSparse) return reciprocal_or_zero(totals_[half]);
         return reciprocal_or_zero(totals_[half]) *

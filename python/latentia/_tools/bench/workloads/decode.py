@@ -12,7 +12,7 @@ import latentia as lt
 from latentia._tools.bench.inputs import RandomPool
 from latentia._tools.bench.timing import Call
 from latentia._tools.bench.workloads.base import AttentionWorkload
-from latentia._tools.bench.workloads.paging import count_pages, shuffled_table
+from latentia._tools.bench.workloads.paging import table_with_prefixes
 from latentia._tools.cache_values import cache_values
 
 _FP8_SCALE = 0.02
@@ -32,7 +32,7 @@ class DecodeWorkload(AttentionWorkload):
 
     def _make_inputs(self, pool: RandomPool) -> None:
         case, config = self.case, self.config
-        self.block_table = shuffled_table(self.key_lengths, case.page, self.device)
+        self.block_table = table_with_prefixes(case, self.key_lengths, self.device)
         pairs, keys_read = self._choose_keys()
         row = config.latent_dim + config.rope_dim
         row_values = row + config.latent_dim
@@ -41,7 +41,7 @@ class DecodeWorkload(AttentionWorkload):
         channel_bytes = self.tokens * config.heads * config.dtype.itemsize
         self.bytes_moved = self.cache_bytes + channel_bytes * row_values
 
-        pages = count_pages(self.key_lengths, case.page)
+        pages = int(self.block_table.max()) + 1
         shapes = [(self.tokens, case.heads, row), (pages, case.page, row)]
         sizes = config.latent_dim, DECODE_SETS, self.cache_bytes + channel_bytes * row
         self.scale = None
@@ -59,7 +59,9 @@ class DecodeWorkload(AttentionWorkload):
 
     def _choose_keys(self) -> tuple[int, int]:
         """The pairs of a query token and a key, and the distinct keys among them."""
-        return self.keys * self.case.q_len, self.keys
+        case = self.case
+        repeated = max(case.batch - case.prefixes, 0) * (case.prefix - case.prefix % case.page)
+        return self.keys * case.q_len, self.keys - repeated
 
     def _quantised(self, values: Tensor) -> Tensor:
         writer = lt.Attention(replace(self.config, max_batch=1, max_tokens=1), self.device)
@@ -87,6 +89,7 @@ class DecodeWorkload(AttentionWorkload):
             max_q_len=self.case.q_len,
             causal=self.case.causal,
             tree_mask=self.tree_mask,
+            shared_prefixes=self.case.shared_prefixes,
         )
 
     def calls(self, attention: lt.Attention) -> list[Call]:

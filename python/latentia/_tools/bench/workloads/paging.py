@@ -22,6 +22,18 @@ def shuffled_table(lengths: Sequence[int], page: int, device: torch.device) -> T
     return torch.full_like(used, -1, dtype=torch.int32).masked_scatter_(used, order)
 
 
+def table_with_prefixes(case: Case, lengths: Sequence[int], device: torch.device) -> Tensor:
+    """A shuffled table whose rows start with the full pages of their prefix."""
+    shared = case.prefix // case.page
+    if shared == 0:
+        return shuffled_table(lengths, case.page, device)
+    count = min(case.prefixes, case.batch)
+    own = [length - shared * case.page for length in lengths]
+    rows = shuffled_table(own + [shared * case.page] * count, case.page, device)
+    prefixes = case.batch + torch.arange(case.batch, device=device) * count // case.batch
+    return torch.cat([rows[prefixes, :shared], rows[: case.batch, : -(-max(own) // case.page)]], 1)
+
+
 def slots_of(positions: Tensor, pages: Tensor, page: int) -> Tensor:
     """The slots of some positions of a request, from its row of the block table."""
     return pages[positions // page] * page + positions % page

@@ -38,10 +38,13 @@ auto with_head(const Config& config, Choose choose) {
   });
 }
 
-template <class Choose>
+template <class Params, class Choose>
 auto with_fp8_rows(int rows, Choose choose) {
-  if (rows == 16) return choose(Constant<16>());
-  return rows == 32 ? choose(Constant<32>()) : choose(Constant<64>());
+  if constexpr (!std::is_same_v<Params, StackedDecodeParams>) {
+    if (rows == 16) return choose(Constant<16>());
+    if (rows == 32) return choose(Constant<32>());
+  }
+  return choose(Constant<64>());
 }
 
 template <class Params>
@@ -63,7 +66,7 @@ KernelCode<Params> wide_code(const Config& config) {
 template <class Params>
 KernelCode<Params> fp8_code(const Config& config, int rows) {
   return with_element(config, [&]<class Element>(Element) {
-    return with_fp8_rows(rows, [&]<int kRows>(Constant<kRows>) {
+    return with_fp8_rows<Params>(rows, [&]<int kRows>(Constant<kRows>) {
       switch (config.cache_format) {
         case CacheFormat::fp8:
           return code_of_products<Params, Fp8Products<Element, CacheFormat::fp8, kRows>>();

@@ -4,7 +4,7 @@
 namespace latentia::detail::hopper {
 
 KernelCode<ListedParams> fp8_v4_code(int rows) {
-  return with_fp8_rows(rows, []<int kRows>(Constant<kRows>) {
+  return with_fp8_rows<ListedParams>(rows, []<int kRows>(Constant<kRows>) {
     return code_of_products<ListedParams, V4Products<kRows>>();
   });
 }
