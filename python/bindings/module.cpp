@@ -16,6 +16,7 @@ void bind_memory(nb::module_& module);
 void bind_bench(nb::module_& module);
 void bind_model(nb::module_& module);
 void bind_step(nb::module_& module);
+void bind_projection(nb::module_& module);
 
 namespace {
 
@@ -52,4 +53,5 @@ NB_MODULE(_core, module) {  // NOLINT(performance-unnecessary-value-param)
   bind_bench(module);
   bind_model(module);
   bind_step(module);
+  bind_projection(module);
 }

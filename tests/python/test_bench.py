@@ -19,6 +19,7 @@ from latentia._tools.bench import (
 from latentia._tools.bench.cases import Case
 from latentia._tools.bench.peers.peer import Peer
 from latentia._tools.bench.results import Measurement, Rates, Result, Run
+from latentia._tools.bench.verify import Mismatch
 from latentia._tools.bench.workloads.paging import table_with_prefixes
 from latentia._tools.cli import main
 
@@ -198,6 +199,20 @@ def test_small_copies_of_the_listed_cases_pass_their_checks(bench, monkeypatch, 
     for result in json.loads(out)["results"]:
         assert result["status"] == "ok"
         assert result["measurement"]["kernel"] in result["measurement"]["kernels"]
+
+
+@pytest.mark.parametrize("device", DEVICES)
+def test_a_layers_step_is_checked_and_its_weights_are_counted(device):
+    case = cases.parse_shape("operation=layer,batch=2,heads=2,q_len=2,kv_len=9,lengths=ramp,page=4")
+    workload = workloads.make_workload(case, inputs.RandomPool(torch.device(device)))
+    values = 7168 * (1536 + 576 + 2 * 128) + 1536 * (1 + 2 * 192) + 512 * (1 + 2 * 256)
+    assert workload.bytes_moved == 2 * (values + 2 * 4 * 7168 + (4 + 13) * 576)
+    assert workload.measure(repeats=1).error < 0.02
+    workload.weights[-1]["q_b_proj.weight"].neg_()
+    with pytest.raises(Mismatch, match="relative error"):
+        workload.measure(repeats=1)
+    with pytest.raises(lt.Error, match="cache=native only"):
+        cases.parse_shape("operation=layer,cache=fp8")
 
 
 def take_a_key_left_out(picks):

@@ -9,6 +9,7 @@ from latentia import _core
 from latentia._layers.picker import Picker
 from latentia._layers.step_buffers import StepBuffers
 from latentia._ops.attention import Attention, merge
+from latentia._ops.projection import project_heads
 
 PhaseHook = Callable[[str | None], None]
 
@@ -38,11 +39,11 @@ class AbsorbedForm:
         )
         q_nope, q_rope = q.split_with_sizes((config.nope_dim, config.rope_dim), 2)
         phase("up_projection")
-        torch.bmm(q_nope.transpose(0, 1), key_weight, out=self._query.transpose(0, 1))
+        project_heads(q_nope, key_weight.mT, self._query, config.batch_invariant)
         phase("attention")
         self._attend(q_rope, cache, scale)
         phase("up_projection")
-        torch.bmm(self._output.transpose(0, 1), value_weight.mT, out=out.transpose(0, 1))
+        project_heads(self._output, value_weight, out, config.batch_invariant)
 
     def _attend(
         self, q_rope: torch.Tensor, cache: torch.Tensor, scale: torch.Tensor | None

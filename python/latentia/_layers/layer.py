@@ -15,10 +15,12 @@ from latentia._layers.step import Step
 from latentia._layers.weights import (
     FLOAT_DTYPES,
     dequantise,
+    has_global_hooks,
     is_plain_linear,
     is_unaltered,
     matrix_of,
 )
+from latentia._ops.projection import MOST_TOKENS, project
 
 _SHARED_SIZES = ("latent_dim", "rope_dim", "nope_dim", "value_dim", "softmax_scale")
 # What publishers' checkpoints call the parts that transformers renames.
@@ -152,7 +154,8 @@ class Layer(nn.Module):
         config = step.attention.config
         style = model.rotary_style if config.rope_dim else "none"
         step._enter("projection")
-        q, gate, query_latent = self._project_query(hidden)
+        compressed, projected = self._project_hidden(hidden)
+        q, gate, query_latent = self._project_query(hidden, compressed)
 
         indexer_inputs = None
         if indexer_cache is not None:
@@ -168,7 +171,7 @@ class Layer(nn.Module):
                 indexer_state,
             )
 
-        kv, norm_weight, epsilon = self._project_row(hidden, q, rotary, style)
+        kv, norm_weight, epsilon = self._project_row(projected, q, rotary, style)
         frequencies, rotary_scale = rotary if isinstance(rotary, Frequencies) else (None, 1.0)
         attended = step._attend(
             q,
@@ -191,21 +194,65 @@ class Layer(nn.Module):
         step._enter(None)
         return out
 
-    def _project_query(self, hidden: Tensor) -> tuple[Tensor, Tensor | None, Tensor | None]:
-        """The scaled query, the gate's logits, and the query's normalised latent."""
+    def _can_fuse(self, rows: Tensor, *linears: Any) -> bool:
+        """Whether `project` may stand in for calling these modules on `rows`."""
+        config = self.step.attention.config
+        return (
+            rows.is_cuda
+            and rows.dtype == config.dtype
+            # A compiled layer serves any number of tokens, so there `project` decides.
+            and (torch.compiler.is_dynamo_compiling() or rows.shape[0] <= MOST_TOKENS)
+            and not (config.batch_invariant or has_global_hooks())
+            and not torch.is_autocast_enabled("cuda")
+            and all(is_plain_linear(each) and _is_like(each.weight, rows) for each in linears)
+        )
+
+    def _project_hidden(self, hidden: Tensor) -> tuple[Tensor, Tensor | None]:
+        """The query's first projection, and the cache rows' if this layer has its own."""
+        linears = [self.q_proj if self._model.q_lora_rank is None else self.q_a_proj]
+        if parts.cache_source(self._model, self._index) == self._index:
+            linears.append(self.kv_a_proj_with_mqa)
+        if self._can_fuse(hidden, *linears):
+            weights, biases = [each.weight for each in linears], [each.bias for each in linears]
+            outs = project(hidden, weights, biases)
+        else:
+            outs = [linear(hidden) for linear in linears]
+        return outs[0], outs[1] if len(outs) > 1 else None
+
+    def _expand_query(self, compressed: Tensor) -> tuple[Tensor, Tensor | None]:
+        """The query, and its normalised latent unless the projection has applied the norm."""
+        linear, latent = self.q_b_proj, compressed
+        if self._model.latent_norms:
+            norm = self.q_a_layernorm
+            if not self.has_indexer and self._can_fuse(compressed, linear):
+                epsilon = self._plain_norm_epsilon(norm)
+                if epsilon is not None and _is_like(norm.weight, compressed):
+                    (q,) = project(compressed, [linear.weight], [linear.bias], norm.weight, epsilon)
+                    return q, None
+            latent = norm(compressed)
+        return self._linear(linear, latent), latent
+
+    def _linear(self, linear: Any, rows: Tensor) -> Tensor:
+        if self._can_fuse(rows, linear):
+            return project(rows, [linear.weight], [linear.bias])[0]
+        out: Tensor = linear(rows)
+        return out
+
+    def _project_query(
+        self, hidden: Tensor, compressed: Tensor
+    ) -> tuple[Tensor, Tensor | None, Tensor | None]:
+        """The scaled query, the gate's logits, and the normalised latent for any indexer."""
         model, config = self._model, self.step.attention.config
         width, gate, latent = config.nope_dim + config.rope_dim, None, None
         if model.q_lora_rank is None:
-            q = self.q_proj(hidden)
-        else:
-            compressed = self.q_a_proj(hidden)
+            q = compressed
+        elif model.output_gate == "query":
             latent = self.q_a_layernorm(compressed) if model.latent_norms else compressed
-            if model.output_gate == "query":
-                both = getattr(self, model.gate_projection)(torch.cat([latent, compressed], 1))
-                q, gate = both.unflatten(1, (config.heads, -1)).tensor_split((width,), 2)
-                q = q.flatten(1).contiguous()
-            else:
-                q = self.q_b_proj(latent)
+            both = getattr(self, model.gate_projection)(torch.cat([latent, compressed], 1))
+            q, gate = both.unflatten(1, (config.heads, -1)).tensor_split((width,), 2)
+            q = q.flatten(1).contiguous()
+        else:
+            q, latent = self._expand_query(compressed)
         if model.output_gate in ("head", "channel"):
             gate = getattr(self, model.gate_projection)(hidden).unflatten(1, (config.heads, -1))
 
@@ -220,7 +267,7 @@ class Layer(nn.Module):
         return q, gate, latent
 
     def _project_row(
-        self, hidden: Tensor, q: Tensor, rotary: Frequencies | Rotation, style: str
+        self, projected: Tensor | None, q: Tensor, rotary: Frequencies | Rotation, style: str
     ) -> tuple[Tensor | None, Tensor | None, float]:
         """The tokens' cache rows, and the weight and epsilon of a norm that is still to be applied.
 
@@ -228,8 +275,7 @@ class Layer(nn.Module):
         """
         model, config = self._model, self.step.attention.config
         kv = None
-        if parts.cache_source(model, self._index) == self._index:
-            projected = self.kv_a_proj_with_mqa(hidden)
+        if projected is not None:
             kv = projected.to(config.dtype)
             norm = self.kv_a_layernorm if model.latent_norms else None
             epsilon = None if norm is None else self._plain_norm_epsilon(norm)
@@ -253,7 +299,7 @@ class Layer(nn.Module):
         return rotary if isinstance(rotary, Rotation) else rotary.at(self.step._planned().positions)
 
     def _plain_norm_epsilon(self, norm: Any) -> float | None:
-        """None unless the module is an RMS norm that the cache write can stand in for."""
+        """None unless the module is an RMS norm that a kernel can stand in for."""
         plain = type(norm) is nn.RMSNorm and is_unaltered(norm) and norm.weight is not None
         return norm.eps if plain else None
 
@@ -265,7 +311,9 @@ class Layer(nn.Module):
         out: Tensor
         # The ranks' sum must hold the bias once.
         if self.rank == 0:
-            out = self.o_proj(attended)
+            out = self._linear(self.o_proj, attended)
+        elif self._can_fuse(attended, self.o_proj):
+            (out,) = project(attended, [self.o_proj.weight], [None])
         elif is_plain_linear(self.o_proj):
             out = nn.functional.linear(attended, self.o_proj.weight)
         else:
@@ -335,6 +383,11 @@ class Layer(nn.Module):
                 # A view would keep the other ranks' heads in memory.
                 weight = weight.narrow(axis, share * self.rank, share).clone()
         return weight.detach().to(self.step.attention.device, own[name].dtype).contiguous()
+
+
+def _is_like(weight: Tensor, rows: Tensor) -> bool:
+    kind = type(weight), weight.layout, weight.dtype, weight.device
+    return kind == (nn.Parameter, torch.strided, rows.dtype, rows.device)
 
 
 def _check_step(model: Model, index: int, step: Step) -> None:

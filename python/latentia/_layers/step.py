@@ -102,6 +102,7 @@ class Step:
         self._turn = threading.RLock()
         self._planners = _core.Planners()
         self._handle = new_handle(self)
+        _core.load_projections(device)
 
     def __reduce__(self) -> tuple[object, ...]:
         """A copy has a workspace of its own, and neither a plan nor an `on_phase` hook."""

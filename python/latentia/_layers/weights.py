@@ -4,6 +4,7 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.nn.modules import module as every_module
 
 from latentia._core import Error
 
@@ -53,6 +54,11 @@ def is_plain_linear(module: Any) -> bool:
         and type(module.weight) is nn.Parameter
         and module.weight.dtype in FLOAT_DTYPES
     )
+
+
+def has_global_hooks() -> bool:
+    """Whether calling any module runs a hook."""
+    return bool(every_module._global_forward_hooks or every_module._global_forward_pre_hooks)
 
 
 def matrix_of(name: str, module: Any, width: int, like: Tensor) -> Tensor:

@@ -7,6 +7,7 @@
 #include "backends/cuda/cache/gather.cuh"
 #include "backends/cuda/cache/keep_accepted.cuh"
 #include "backends/cuda/cache/locate.cuh"
+#include "backends/cuda/decode_params.cuh"
 #include "backends/cuda/merge/merge.cuh"
 #include "backends/cuda/ops.hpp"
 #include "backends/cuda/ptx/launch.cuh"
@@ -145,8 +146,14 @@ class CudaOps final : public DeviceOps {
                             ? fused_append_kernel<__nv_bfloat16>
                             : fused_append_kernel<__half>;
     const std::size_t table_bytes = args.append.rope.shape[1] / 2 * sizeof(float2);
+    // Starting early pays only among the short kernels of a layer's small step.
+    constexpr std::int64_t kFewTokens = 16;
     launch(kernel,
-           {blocks_for(params.append.tokens, 1), kWarpThreads + kRotatingThreads, table_bytes},
+           {.blocks = blocks_for(params.append.tokens, 1),
+            .threads = kWarpThreads + kRotatingThreads,
+            .shared_bytes = table_bytes,
+            .start_early = params.append.tokens <= kFewTokens &&
+                           can_start_early(info(args.append.latent.device.index))},
            params, stream);
   }
 

@@ -1,1 +1,1 @@
-latentia_cuda_sources(portable decode.cu indexer.cu prefill.cu)
+latentia_cuda_sources(portable decode.cu indexer.cu prefill.cu projection.cu)

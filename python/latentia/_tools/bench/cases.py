@@ -16,7 +16,7 @@ _SKEW = 128
 _SIZES = ("batch", "heads", "q_len", "kv_len", "page", "top_k", "window", "prefix", "prefixes")
 _FLAGS = ("causal", "tree", "invariant", "shared_prefixes")
 _CHOICES = {
-    "operation": ("decode", "prefill", "sparse", "indexer", "v4"),
+    "operation": ("decode", "prefill", "sparse", "indexer", "v4", "layer"),
     "lengths": ("same", "ramp", "skew", "trace"),
     "cache": ("native", "fp8", "fp8_block", "fp8_v4"),
     **dict.fromkeys(_FLAGS, ("0", "1")),
@@ -38,6 +38,7 @@ SUITES = (
     "sparse",
     "indexer",
     "v4",
+    "layer",
     "cpu",
 )
 
@@ -88,8 +89,8 @@ class Case:
 
     def key_lengths(self, trace: Sequence[int] = ()) -> list[int]:
         lengths = trace[: self.batch] if self.lengths == "trace" else self._spread(self.kv_len)
-        # The indexer's queries are among its keys.
-        least = self.q_len if self.operation == "indexer" else 0
+        # The queries of an indexer or a layer are among its keys.
+        least = self.q_len if self.operation in ("indexer", "layer") else 0
         return [self.prefix + max(length, least) for length in lengths]
 
     def query_lengths(self) -> list[int]:
@@ -106,7 +107,7 @@ class Case:
     def named_by_shape(self) -> "Case":
         if (rows := self.batch * max(self.q_len, self.prefix + self.kv_len)) > _MOST_ROWS:
             raise Error(f"batch times length is {rows:,}; it must fit in {_MOST_ROWS:,} rows")
-        parts = ["indexer"] * (self.operation == "indexer")
+        parts = [self.operation] * (self.operation in ("indexer", "layer"))
         parts += [f"b{self.batch}", f"h{self.heads}", f"q{self.q_len}", f"k{self.kv_len}"]
         parts += [self.lengths] * (self.lengths != "same")
         parts += [f"page{self.page}"] * (self.page != Case.page)
@@ -202,6 +203,8 @@ def parse_shape(text: str) -> Case:
     elif own:
         fields["causal"] = "0"
     case = _case(own | fields)
+    if operation == "layer" and not (case.causal and case.cache == "native"):
+        raise Error("a layer is timed with causal=1 and cache=native only")
     if case.tree and (case.operation != "decode" or not case.causal or case.q_len > 64):
         raise Error("a tree needs a causal decode with a q_len of at most 64")
     return case.named_by_shape()

@@ -9,6 +9,7 @@
 #include <numbers>
 
 #include "backends/cuda/cache/cache_row.cuh"
+#include "backends/cuda/ptx/prefetch.cuh"
 #include "backends/interface/device_ops.hpp"
 
 namespace latentia::detail::gpu {
@@ -202,6 +203,14 @@ __global__ void __launch_bounds__(kWarpThreads + kRotatingThreads)
     fused_append_kernel(const __grid_constant__ FusedAppendParams params) {
   const AppendParams& append = params.append;
   const std::int64_t token = blockIdx.x;
+  let_next_kernel_start();
+  if (token == 0 && threadIdx.x == 0) {
+    prefetch_early(params.norm_weight, chunks_of(append.cache.layout.latent) * sizeof(Chunk));
+    if (params.rotary_style != RotaryStyle::none && append.cache.layout.rope.values > 0)
+      asm volatile("prefetch.global.L2 [%0];" ::"l"(params.inverse_frequencies.at(0)));
+  }
+  fetch_parameters(params);
+  wait_for_previous_kernel();
   const RowWriter<Element> cache_row(append.cache, append.destination(token));
   if (threadIdx.x < kWarpThreads) {
     normalise<Element>(params, append.latent.at(token), cache_row);

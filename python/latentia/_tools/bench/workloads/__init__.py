@@ -8,6 +8,7 @@ from latentia._tools.bench.inputs import RandomPool
 from latentia._tools.bench.workloads.base import AttentionWorkload, Workload
 from latentia._tools.bench.workloads.decode import DecodeWorkload
 from latentia._tools.bench.workloads.indexer import IndexerWorkload
+from latentia._tools.bench.workloads.layer import LayerWorkload
 from latentia._tools.bench.workloads.prefill import PrefillWorkload
 from latentia._tools.bench.workloads.sparse import SparseWorkload
 from latentia._tools.bench.workloads.v4 import V4Workload
@@ -19,6 +20,8 @@ def make_workload(
     """Its inputs are views of the pool. `base_config` gives head sizes, dtype and scale."""
     if case.operation == "indexer":
         return IndexerWorkload(case, pool, trace)
+    if case.operation == "layer":
+        return LayerWorkload(case, pool.device, trace)
     kinds: dict[str, type[AttentionWorkload]] = {
         "decode": DecodeWorkload,
         "prefill": PrefillWorkload,
