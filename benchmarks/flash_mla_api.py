@@ -40,6 +40,8 @@ CASES = [
     Case("dense", 128, 1, 16, 4096),
     Case("dense", 64, 2, 128, 4096),
     Case("dense", 1, 1, 16, 32768),
+    Case("dense", 1, 1, 16, 1024),
+    Case("dense", 8, 1, 16, 2048),
     Case("dense_fp8", 128, 1, 16, 4096),
     Case("sparse", 64, 2, 128, 8192, 2048),
     Case("sparse", 4, 1, 64, 8192, 2048),
@@ -117,13 +119,14 @@ class Dense(Workload):
         super().__init__(case, cache_format="fp8" if case.kind == "dense_fp8" else "native")
         self.lengths = torch.full((case.batch,), case.keys, dtype=torch.int32)
         self.table = torch.randperm(case.batch * case.keys // PAGE).int().view(case.batch, -1)
-        q_indptr = torch.arange(case.batch + 1, dtype=torch.int32) * case.q_len
-        self.attention.plan(q_indptr, self.lengths, self.table, case.q_len)
+        self.q_indptr = torch.arange(case.batch + 1, dtype=torch.int32) * case.q_len
         if self.scale is not None:
             self.q8 = self.q.to(torch.float8_e4m3fn)
             self.q = self.q8.bfloat16() * 0.25
 
     def native(self, i):
+        if i == 0:  # The API plans once in each graph, so this side must too.
+            self.attention.plan(self.q_indptr, self.lengths, self.table, self.case.q_len)
         return self.attention.decode(*self.native_inputs(i), self.scale)
 
     def through(self, api):

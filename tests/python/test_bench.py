@@ -160,7 +160,7 @@ def test_a_run_is_saved_and_read_back(bench, tmp_path, device):
         found = result["measurement"]
         assert found["kernels"][found["kernel"]] == found["time"]
         assert found["choice_slowdown"] >= 1
-    assert len(document["overheads"]) == (3 if device == "cuda" else 2)
+    assert len(document["overheads"]) == (4 if device == "cuda" else 2)
     assert "b3-h2-q3-k40-ramp-page16" in bench("--load", path)[1]
 
 
