@@ -72,7 +72,8 @@ class Compressor {
   /// Stores the tokens' values and gates in `state` [window pages, page size, 2 C], at their slots
   /// in the window. Then each token that completes a group pools it from there, and writes the row
   /// to `cache`, whose page size is free. Nothing in the state is accumulated, so it is right for
-  /// any request whose window is right.
+  /// any request whose window is right. `cache` and `state` may be views of one pool, if no page in
+  /// use is in both.
   void compress(const CacheView& cache, const TensorView& state, const CompressInputs& inputs,
                 Stream stream = nullptr);
 

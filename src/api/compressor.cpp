@@ -234,12 +234,16 @@ void Compressor::compress(const CacheView& cache, const TensorView& state,
       .new_slots = per_token("new_slots", inputs.new_slots),
       .transform = checked(inputs.transform, arguments, own.width()),
       .fault = static_cast<FaultWord*>(own.fault.get())};
-  require_apart({{"cache", cache.rows}, {"state", kept}}, {{"values", values},
-                                                           {"gates", gates},
-                                                           {"position_bias", bias},
-                                                           {"window", window},
-                                                           {"positions", inputs.positions},
-                                                           {"new_slots", inputs.new_slots}});
+  // The two may overlap each other, because an engine may give both their pages from one pool.
+  for (const NamedMemory& written :
+       {NamedMemory("cache", cache.rows), NamedMemory("state", kept)}) {
+    require_apart({written}, {{"values", values},
+                              {"gates", gates},
+                              {"position_bias", bias},
+                              {"window", window},
+                              {"positions", inputs.positions},
+                              {"new_slots", inputs.new_slots}});
+  }
   args.cache.scale = arguments.scale(cache.scale, own.format);
   const CurrentDevice current(own.ops, own.device);
   if (tokens > 0) compressor_ops_for(own.device.type).compress(args, stream);

@@ -152,6 +152,16 @@ def test_compress(kind, ratio, fp8, device):
     assert torch.equal(caches[fp8], appended)
 
 
+def test_rows_and_state_may_be_pages_of_one_pool(device):
+    owner = owner_of("rows", "native", 32, device)
+    stream, apart = Stream(owner, 4, True), owner.new_cache(3)
+    stream.compress(apart, 0, 100, table=(1,))  # The state takes page 2.
+    stream.state.fill_(torch.nan)
+    pooled = stream.state.flatten(1)[:, : 32 * 512].unflatten(1, (32, 512))
+    stream.compress(pooled, 0, 100, table=(1,))
+    assert torch.equal(pooled[1, :25], apart[1, :25])
+
+
 @pytest.mark.memcheck
 def test_slots_outside_the_caches_are_reported_and_skipped(device):
     owner = owner_of("rows", "native", 32, device)

@@ -108,7 +108,8 @@ class Compressor:
         group with the second halves of its own.
 
         `state` [window pages, page size, 2 C] is paged like the window, and `window` is the result
-        of `list_window`. `new_slots` is that of `list_compressed`.
+        of `list_window`. `new_slots` is that of `list_compressed`. `cache` and `state` may be views
+        of one pool, if no page in use is in both.
         """
         lists = positions, window, new_slots
         transform = inverse_frequencies, rotary_scale, norm_epsilon, norm_weight
