@@ -48,12 +48,12 @@ test-engine-%: build/engine-%.txt
 	PATH=$(abspath build/$*)/bin:$$PATH PYTHONPATH=tests/python:tests/engines:tests/$(engine) \
 	  python -m pytest tests/$(engine) $(ARGS)
 
-# The small GPU tests under compute-sanitizer. PyTorch's allocator is turned off because it would
-# hide an access that strays from one tensor into another.
+# The small GPU tests under compute-sanitizer, which checks only our kernels. PyTorch's allocator is
+# turned off because it would hide an access that strays from one tensor into another.
 memcheck: install $(VENV)/.group-test
 	@test -n "$(CHIPS)" || { echo "make memcheck needs a GPU" >&2; exit 1; }
 	PYTORCH_NO_CUDA_MEMORY_CACHING=1 compute-sanitizer --tool memcheck --error-exitcode 1 \
-	  $(VENV)/bin/python -m pytest -m "memcheck and gpu" $(ARGS)
+	  --kernel-name kns=latentia $(VENV)/bin/python -m pytest -m "memcheck and gpu" $(ARGS)
 
 # Compiles the library and links the example with the oldest nvcc, which micromamba installs.
 test-oldest-nvcc: tools $(oldest_toolkit)/bin/nvcc

@@ -125,6 +125,7 @@ def captured(function, device):
         finally:
             gc.enable()
             graph.capture_end()
+    graph.function = function  # The graph reads tensors that only the function may hold.
     return graph.replay
 
 
