@@ -6,7 +6,6 @@
 #include <filesystem>
 #include <fstream>
 #include <numeric>
-#include <ranges>
 #include <utility>
 
 #include "base/message.hpp"
@@ -145,7 +144,8 @@ std::int64_t Model::cache_bytes_per_token(CacheFormat format) const {
     require_windowed(config());
     const std::int64_t page_size = config().page_size;
     std::int64_t page_rows = 0;
-    for (const int ratio : compress_ratios | std::views::take(layers)) {
+    for (int layer = 0; layer < layers && layer < std::ssize(compress_ratios); ++layer) {
+      const int ratio = compress_ratios[layer];
       page_rows += ratio == 0 ? 0 : page_size / ratio;
     }
     return (page_rows * usual + page_size - 1) / page_size;
