@@ -200,7 +200,7 @@ class WindowLayer(Layer):
             raise Error(
                 f"cache is a {type(cache).__name__}; it must be a LayerCache from new_cache"
             )
-        caches = [tensor for tensor in cache[: 1 + 2 * compressors] if tensor is not None]
+        caches = [tensor for tensor in [*cache][: 1 + 2 * compressors] if tensor is not None]
         if not len(caches) == 1 + 2 * compressors == sum(each is not None for each in cache):
             names = ", ".join(LayerCache._fields[: 1 + 2 * compressors])
             raise Error(f"layer {self._index}'s cache must have {names} and nothing else")
