@@ -11,7 +11,7 @@ CHIPS ?= $(sort $(shell nvidia-smi --query-gpu=compute_cap --format=csv,noheader
 CHECK_PTXAS ?= OFF
 CONSTRAINTS ?= constraints.txt
 # The oldest releases that cmake/cuda.cmake and pyproject.toml accept.
-OLDEST_CUDA ?= 12.3
+OLDEST_CUDA ?= 12.2
 OLDEST_TORCH ?= 2.8.0
 # The releases that the engines' tests install. The oldest vLLM that is served is 0.26.0.
 VLLM ?= 0.36.0

@@ -29,13 +29,12 @@ class TileKernel {
   }
 
   void run(const Params& params, Stream stream) const {
-    launch(code_.function,
-           {.blocks = blocks_,
-            .threads = code_.threads,
-            .shared_bytes = code_.shared_bytes,
-            .cluster_blocks = params.cluster_blocks,
-            .start_early = true},
-           params, stream);
+    const LaunchShape shape{.blocks = blocks_,
+                            .threads = code_.threads,
+                            .shared_bytes = code_.shared_bytes,
+                            .cluster_blocks = params.cluster_blocks,
+                            .start_early = true};
+    launch(code_.function, shape, params, stream);
   }
 
  private:
@@ -104,21 +103,18 @@ std::vector<KernelEntry> tile_entries(const KernelTraits& common) {
   std::vector<KernelEntry> entries;
   for (const auto& tile : kTiles) {
     const int rows = tile.second;
-    entries.push_back({.traits = {.name = tile.first,
-                                  .backend = "hopper",
-                                  .operation = common.operation,
-                                  .formats = common.formats,
-                                  .features = common.features,
-                                  .tile_rows = rows},
-                       .limits = std::bind_front(tile_limits, rows),
-                       .scratch_bytes =
-                           [rows](const Config& config, const DeviceInfo& device) {
-                             return Implementation::scratch_bytes(config, device, rows);
-                           },
-                       .create =
-                           [rows](const KernelContext& context) {
-                             return std::make_unique<Implementation>(context, rows);
-                           }});
+    KernelEntry& entry = entries.emplace_back();
+    entry.traits = common;
+    entry.traits.name = tile.first;
+    entry.traits.backend = "hopper";
+    entry.traits.tile_rows = rows;
+    entry.limits = std::bind_front(tile_limits, rows);
+    entry.scratch_bytes = [rows](const Config& config, const DeviceInfo& device) {
+      return Implementation::scratch_bytes(config, device, rows);
+    };
+    entry.create = [rows](const KernelContext& context) {
+      return std::make_unique<Implementation>(context, rows);
+    };
   }
   return entries;
 }
