@@ -43,6 +43,8 @@ test-vllm: test-engine-vllm-$(VLLM)
 test-sglang: test-engine-sglang-$(SGLANG)
 
 test-engine-%: engine = $(firstword $(subst -, ,$*))
+# Without bytecode, each of the tests' many processes would compile the engine's source again.
+test-engine-%: export PYTHONDONTWRITEBYTECODE =
 test-engine-%: build/engine-%.txt
 	$(MAKE) VENV=build/$* CONSTRAINTS=$< build_dir=$(build_dir)-$* build/$*/.group-test-$(engine) install
 	PATH=$(abspath build/$*)/bin:$$PATH PYTHONPATH=tests/python:tests/engines:tests/$(engine) \

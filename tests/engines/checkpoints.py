@@ -75,16 +75,20 @@ class RoundingCache(transformers.DynamicCache):
 
     def update(self, latent, rope, *args, **kwargs):
         if self.cache_dtype == "fp8":
-            return _round(latent, self.scale), _round(rope, self.scale)
+            return round_to_fp8(latent, self.scale), round_to_fp8(rope, self.scale)
         if self.cache_dtype == "fp8_ds_mla":
             blocks = latent.unflatten(-1, (-1, 128))
-            latent = _round(blocks, blocks.float().abs().amax(-1, True) / 448).flatten(-2)
+            latent = round_to_fp8(blocks, blocks.float().abs().amax(-1, True) / 448).flatten(-2)
         return latent, rope
 
 
-def _round(values, scale):
+def round_to_fp8(values, scale):
     stored = (values.float() / scale).clamp(-448, 448).to(torch.float8_e4m3fn)
     return (stored.float() * scale).to(values.dtype)
+
+
+def power_of_two_scale(values, axis):
+    return (values.float().abs().amax(axis, True) / 448).log2().ceil().exp2()
 
 
 class RoundingScores(torch.overrides.TorchFunctionMode):
@@ -96,7 +100,7 @@ class RoundingScores(torch.overrides.TorchFunctionMode):
         if function is torch.matmul and not self.rounded:
             self.rounded = True
             args = [
-                _round(side, (side.abs().amax(axis, True) / 448).log2().ceil().exp2())
+                round_to_fp8(side, power_of_two_scale(side, axis))
                 for side, axis in zip(args, (-1, -2), strict=True)
             ]
         return function(*args, **kwargs or {})
@@ -116,12 +120,13 @@ def expected_log_probabilities(
 ):
     model = transformers.AutoModelForCausalLM.from_pretrained(folder, dtype=dtype, **fields)
     for name, module in model.named_modules():
-        if name.endswith(".indexer"):
+        if name.endswith(("self_attn.indexer", ".indexer.scorer")):
             module.forward = _with_rounded_scores(module.forward)
     rows = []
     for prompt, tokens in zip(result.prompts, result.tokens, strict=True):
         inputs = torch.tensor([prompt + tokens[:-1]])
-        logits = model(inputs, None, None, RoundingCache(model.config, cache_dtype, scale)).logits
+        cache = None if cache_dtype == "auto" else RoundingCache(model.config, cache_dtype, scale)
+        logits = model(inputs, None, None, cache).logits
         rows.append(logits[0, -len(tokens) :].float().log_softmax(1))
     return torch.stack(rows)
 

@@ -4,7 +4,9 @@ import abc
 import dataclasses
 import gc
 import importlib.metadata
+import runpy
 import sys
+from pathlib import Path
 
 import pytest
 import torch
@@ -13,7 +15,7 @@ from typing_extensions import override
 import latentia as lt
 from latentia.integrations._engine_release import check_release
 from latentia.integrations.vllm import register
-from latentia.integrations.vllm._formats import cache_format
+from latentia.integrations.vllm._formats import cache_format, v4_cache_format
 from latentia.integrations.vllm._workspace import reserve
 
 CONFIG = lt.Config(heads=16, softmax_scale=0.1, max_batch=4, max_tokens=16, max_context=256)
@@ -123,3 +125,43 @@ def test_a_vllm_without_the_registries_still_starts(monkeypatch, caplog):
     monkeypatch.setitem(sys.modules, "vllm.v1.attention.backends", None)
     register()
     assert "not registered: vLLM 0.37.1 has another interface" in caplog.text
+
+
+@pytest.mark.parametrize(
+    ("cache", "dtype", "expected"),
+    [
+        ("auto", torch.bfloat16, "fp8_v4"),
+        ("fp8_ds_mla", torch.bfloat16, "fp8_v4"),
+        ("bfloat16", torch.bfloat16, "native"),
+        ("auto", torch.float32, "native"),
+    ],
+)
+def test_v4_takes_the_rows_that_vllms_own_layer_does(cache, dtype, expected):
+    assert v4_cache_format(cache, dtype) == expected
+    with pytest.raises(lt.Error, match="fp8_e5m2"):
+        v4_cache_format("fp8_e5m2", dtype)
+
+
+@pytest.fixture(scope="module")
+def benchmark():
+    pytest.importorskip("transformers")
+    return runpy.run_path(str(Path(__file__).parents[2] / "benchmarks" / "engines.py"))
+
+
+def test_the_benchmark_times_only_the_steps_in_which_all_requests_decode(benchmark):
+    # The second prompt takes until 5 s. Steps then take 1 s, and half of that for one request.
+    first, second = [(1, 1), (5, 2), (6, 3), (7, 4)], [(5, 1), (6, 2), (7, 3), (7.5, 4)]
+    assert benchmark["summarise"]([first, second]) == pytest.approx(
+        {"output_token_ms": 1000, "first_token_ms": 3000, "tokens_per_second": 8 / 7.5}
+    )
+    with pytest.raises(RuntimeError, match="never decoded together"):
+        benchmark["summarise"]([first, [(8, 1), (9, 2)]])
+
+
+def test_the_benchmarks_models_have_the_published_attention(benchmark):
+    for name, fields in benchmark["MODELS"].items():
+        model = lt.Model.from_config(benchmark["transformers"].AutoConfig.for_model(**fields))
+        preset = lt.Model.from_config(name)
+        assert model.config() == preset.config()
+        for field in ("hidden_size", "q_lora_rank", "indexer_heads", "indexer_top_k", "window"):
+            assert getattr(model, field) == getattr(preset, field), (name, field)

@@ -10,6 +10,7 @@ import shutil
 import pytest
 import torch
 
+from benchmark import assert_benchmark_runs
 from checkpoints import (
     ON_GPU,
     assert_log_probabilities,
@@ -18,7 +19,7 @@ from checkpoints import (
     random_prompts,
     save_checkpoint,
 )
-from engine import generate
+from engine import ENGINE, generate
 from mla_models import relative_error
 
 # The first passes a step's budget, so it continues on its own cached keys beside newer prompts.
@@ -93,3 +94,9 @@ def test_sparse_model(tmp_path, architecture):
     result = generate(str(tmp_path), rounds, chunked_prefill_size=128)
     assert result.details[-1]["cached_tokens"] == 64
     assert_sparse_log_probabilities(tmp_path, result)
+
+
+def test_benchmark(folder, tmp_path):
+    baseline = {} if ON_GPU else {"attention_backend": "triton"}
+    options = ENGINE | {"page_size": 16}
+    assert_benchmark_runs("sglang", folder, tmp_path / "runs.json", options, baseline)

@@ -28,6 +28,13 @@ class Worker(CPUWorker):
     def _maybe_get_memory_pool_context(self, tag):
         return contextlib.nullcontext()
 
+    def load_model(self, *arguments, **options):
+        if self.model_config.hf_config.model_type == "deepseek_v4":
+            import cpu_v4
+
+            cpu_v4.stand_in(self.model_config.dtype)
+        return super().load_model(*arguments, **options)
+
     def determine_available_memory(self):
         _workspace._allocate = refuse_uncounted_workspace
         # Without the profiling run, whose top-k sampler fails in Triton's interpreter.

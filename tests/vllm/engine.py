@@ -97,5 +97,9 @@ def _check_backends(worker):
                 for name in ("attention", "kernels"):
                     if hasattr(owner, name):
                         getattr(owner, name).check()
-    parts = (part for layer in _layers(worker) for part in (layer.impl, layer.prefill_backend))
+    parts = [part for layer in _layers(worker) for part in (layer.impl, layer.prefill_backend)]
+    for layer in worker.vllm_config.compilation_config.static_forward_context.values():
+        if hasattr(layer, "swa_cache_layer"):  # DeepSeek-V4's layers run the kernels themselves.
+            layer.kernels.check()
+            parts.append(layer)
     return {type(part).__name__ for part in parts if part is not None}

@@ -6,8 +6,9 @@ On a GPU the engine runs in bfloat16 with decode steps in CUDA graphs; on the CP
 import pytest
 import torch
 
+from benchmark import assert_benchmark_runs
 from checkpoints import ON_GPU, assert_log_probabilities, expected_log_probabilities, random_prompts
-from engine import LATENTIA, OLDEST_RELEASE, generate
+from engine import ENGINE, LATENTIA, OLDEST_RELEASE, generate
 from mla_models import relative_error
 
 needs_gpu = pytest.mark.skipif(not ON_GPU, reason="needs a GPU")
@@ -115,3 +116,8 @@ def test_default_compilation(folder, assert_agrees):
 )
 def test_beside_one_of_vllms_back_ends(folder, assert_agrees, other, backends):
     assert_agrees(generate(folder, [MIXED], attention_config=LATENTIA | other), backends)
+
+
+def test_benchmark(folder, tmp_path):
+    baseline = {} if ON_GPU else {"attention_config": LATENTIA}  # vLLM's own need a GPU.
+    assert_benchmark_runs("vllm", folder, tmp_path / "runs.json", ENGINE, baseline)

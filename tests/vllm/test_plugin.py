@@ -9,7 +9,7 @@ import torch
 import transformers
 
 import latentia as lt
-from engine import ENGINE, in_new_process
+from engine import ENGINE, OLDEST_RELEASE, in_new_process
 
 PAGE = (Path(__file__).parents[2] / "docs" / "vllm.md").read_text()
 
@@ -62,11 +62,9 @@ def test_refuses_other_cache_types(folder, options, reason):
 
 
 def test_refuses_a_model_that_would_ignore_the_back_end(tmp_path):
-    config = transformers.AutoConfig.for_model(
-        "deepseek_v4", architectures=["DeepseekV4ForCausalLM"]
-    )
-    config.save_pretrained(tmp_path)
-    with pytest.raises(ValueError, match="does not support DeepseekV4ForCausalLM"):
+    name = "DeepseekV4ForCausalLM" if OLDEST_RELEASE else "DeepseekV4ForConditionalGeneration"
+    transformers.AutoConfig.for_model("deepseek_v4", architectures=[name]).save_pretrained(tmp_path)
+    with pytest.raises(ValueError, match=f"does not support {name}"):
         in_new_process(start, str(tmp_path), {})
 
 

@@ -5,9 +5,18 @@ import logging
 from typing import Any
 
 from latentia._core import Error
-from latentia.integrations.vllm._release import FIXED_BACKENDS, SPARSE_MODULE
+from latentia.integrations.vllm._release import FIXED_BACKENDS, SPARSE_MODULE, V4_MODULE, serves_v4
 
 __all__ = ["register"]
+
+# Each architecture's class, which has the same name in vLLM and here.
+_MODELS = {
+    "DeepseekV32ForCausalLM": "DeepseekV32ForCausalLM",
+    "GlmMoeDsaForCausalLM": "GlmMoeDsaForCausalLM",
+    "DeepseekV32MTPModel": "DeepseekV32MTP",
+    "DeepseekV4ForCausalLM": "DeepseekV4ForCausalLM",
+    "DeepSeekV4MTPModel": "DeepSeekV4MTP",
+}
 
 
 def register() -> None:
@@ -23,8 +32,7 @@ def register() -> None:
         prefill.register_mla_prefill_backend(
             prefill.MLAPrefillBackendEnum.CUSTOM, f"{__name__}._backends.LatentiaPrefillBackend"
         )
-        _register_sparse_models()
-        _register_refusals()
+        _register_refusals(_register_models())
     except (ImportError, AttributeError, TypeError) as error:
         logging.getLogger(__name__).warning(
             "Latentia's back ends are not registered: vLLM %s has another interface (%s)",
@@ -33,27 +41,33 @@ def register() -> None:
         )
 
 
-def _register_sparse_models() -> None:
+def _register_models() -> set[str]:
+    """Returns the architectures that now have a class of ours."""
     from vllm import ModelRegistry
 
-    for architecture, name in {
-        "DeepseekV32ForCausalLM": "DeepseekV32ForCausalLM",
-        "GlmMoeDsaForCausalLM": "GlmMoeDsaForCausalLM",
-        "DeepseekV32MTPModel": "DeepseekV32MTP",
-    }.items():
-        # Ours extend vLLM's own classes, so another plug-in's model stays.
+    ours = {SPARSE_MODULE: f"{__name__}._models"}
+    if serves_v4():
+        ours[V4_MODULE] = f"{__name__}._v4_models"
+    served = set()
+    for architecture, name in _MODELS.items():
         model = ModelRegistry.models.get(architecture)
-        if getattr(model, "module_name", None) == SPARSE_MODULE and model.class_name == name:
-            ModelRegistry.register_model(architecture, f"{__name__}._models:{name}")
+        module = getattr(model, "module_name", None)
+        # Ours extend vLLM's own classes, so another plug-in's model stays.
+        if module in ours and model.class_name == name:
+            module = ours[module]
+            ModelRegistry.register_model(architecture, f"{module}:{name}")
+        if module in ours.values():
+            served.add(architecture)
+    return served
 
 
-def _register_refusals() -> None:
+def _register_refusals(served: set[str]) -> None:
     """Some of vLLM's models would ignore the selection, and run their own kernels in silence."""
     from vllm import ModelRegistry
     from vllm.model_executor.models.config import MODELS_CONFIG_MAP, VerifyAndUpdateConfig
 
     for architecture in ModelRegistry.models:
-        if architecture.startswith(FIXED_BACKENDS):
+        if architecture.startswith(FIXED_BACKENDS) and architecture not in served:
             checks = MODELS_CONFIG_MAP.get(architecture, VerifyAndUpdateConfig)
             MODELS_CONFIG_MAP[architecture] = _refusing(checks, architecture)
 

@@ -26,3 +26,12 @@ def cache_format(kv_cache_dtype: str, dtype: torch.dtype) -> str:
             f"use dtype {stored}, or kv_cache_dtype auto or fp8"
         )
     return CACHE_FORMATS[kv_cache_dtype]
+
+
+def v4_cache_format(kv_cache_dtype: str, dtype: torch.dtype) -> str:
+    """As in vLLM's own layer, "auto" and "fp8" mean DeepSeek-V4's FP8 rows in a bfloat16 model."""
+    if kv_cache_dtype == "auto":
+        return "fp8_v4" if dtype == torch.bfloat16 else "native"
+    if CACHE_FORMATS.get(kv_cache_dtype, "native") != "native":
+        return "fp8_v4"
+    return cache_format(kv_cache_dtype, dtype)

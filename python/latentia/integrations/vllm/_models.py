@@ -3,16 +3,11 @@
 Unless Latentia's back end is selected, these classes add nothing to vLLM's.
 """
 
-import contextlib
-from collections.abc import Iterator
-from unittest import mock
-
 from vllm.config import VllmConfig
 from vllm.models import deepseek_v32
 
-from latentia.integrations._engine_release import check_release
-from latentia.integrations.vllm._config import selects_latentia
-from latentia.integrations.vllm._release import SPARSE_LAYER, TESTED
+from latentia.integrations.vllm._release import SPARSE_LAYERS
+from latentia.integrations.vllm._selection import selected_layers
 
 
 def _load() -> list[type]:
@@ -28,30 +23,19 @@ def _load() -> list[type]:
     ]
 
 
-@contextlib.contextmanager
-def _selected_layers(vllm_config: VllmConfig) -> Iterator[None]:
-    if not selects_latentia(vllm_config):
-        yield
-        return
-    check_release("vllm", TESTED, _load)
-    # vLLM's decoder layer names its attention class outright.
-    with mock.patch(SPARSE_LAYER, _load()[0]):
-        yield
-
-
 class DeepseekV32ForCausalLM(deepseek_v32.DeepseekV32ForCausalLM):
     def __init__(self, *, vllm_config: VllmConfig, prefix: str = "") -> None:
-        with _selected_layers(vllm_config):
+        with selected_layers(self, vllm_config, SPARSE_LAYERS, _load):
             super().__init__(vllm_config=vllm_config, prefix=prefix)
 
 
 class GlmMoeDsaForCausalLM(deepseek_v32.GlmMoeDsaForCausalLM):
     def __init__(self, *, vllm_config: VllmConfig, prefix: str = "") -> None:
-        with _selected_layers(vllm_config):
+        with selected_layers(self, vllm_config, SPARSE_LAYERS, _load):
             super().__init__(vllm_config=vllm_config, prefix=prefix)
 
 
 class DeepseekV32MTP(deepseek_v32.DeepseekV32MTP):
     def __init__(self, *, vllm_config: VllmConfig, prefix: str = "") -> None:
-        with _selected_layers(vllm_config):
+        with selected_layers(self, vllm_config, SPARSE_LAYERS, _load):
             super().__init__(vllm_config=vllm_config, prefix=prefix)

@@ -1,5 +1,6 @@
 """What differs between the releases of vLLM that the plug-in serves."""
 
+import importlib.metadata
 from typing import Any
 
 from torch import Tensor
@@ -10,9 +11,20 @@ TESTED = ("0.26", "0.36")
 
 # In 0.26 the sparse models are a case of the dense one, whose back end then refuses them.
 SPARSE_MODULE = "vllm.models.deepseek_v32"
-SPARSE_LAYER = f"{SPARSE_MODULE}.nvidia.model.DeepseekV32Attention"
+SPARSE_LAYERS = [f"{SPARSE_MODULE}.nvidia.model.DeepseekV32Attention"]
+V4_MODULE = "vllm.models.deepseek_v4"
+# vLLM chooses between these by the GPU.
+V4_LAYERS = [
+    f"{V4_MODULE}.nvidia.model.DeepseekV4FlashMLAAttention",
+    f"{V4_MODULE}.nvidia.model.DeepseekV4FlashInferSM120Attention",
+]
 # The architectures whose layers name their own back ends begin with these.
 FIXED_BACKENDS = ("DeepseekV4", "Dots3Note")
+
+
+def serves_v4() -> bool:
+    """In 0.26 vLLM's layer has too few parts that a subclass can replace."""
+    return not importlib.metadata.version("vllm").startswith("0.26.")
 
 
 class CacheShape:

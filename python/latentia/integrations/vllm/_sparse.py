@@ -6,6 +6,7 @@ from typing import Any, ClassVar
 import torch
 from torch import Tensor
 from typing_extensions import override
+from vllm import envs
 from vllm.config import VllmConfig, get_current_vllm_config
 from vllm.v1.attention.backend import (
     AttentionBackend,
@@ -29,6 +30,21 @@ from latentia.integrations.vllm._decode import (
     decode_config,
     refuse_score_options,
 )
+
+
+def refuse_options(vllm_config: VllmConfig, more: dict[str, bool]) -> None:
+    """vLLM does not validate a back end that a layer names itself. `more` are the model's own."""
+    parallel, attention = vllm_config.parallel_config, vllm_config.attention_config
+    refused = {
+        "decode context parallelism": parallel.decode_context_parallel_size > 1,
+        "prefill context parallelism": parallel.prefill_context_parallel_size > 1,
+        "hisparse_config": attention.hisparse_config is not None,
+        "use_non_causal": attention.use_non_causal,
+        "indexer_kv_dtype other than fp8": attention.indexer_kv_dtype not in ("auto", "fp8"),
+        "VLLM_BATCH_INVARIANT": envs.VLLM_BATCH_INVARIANT,
+    }
+    if found := [name for name, given in (refused | more).items() if given]:
+        raise Error(f"Latentia's sparse back end does not support {', '.join(found)}")
 
 
 @dataclasses.dataclass

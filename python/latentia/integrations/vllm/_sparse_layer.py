@@ -8,7 +8,6 @@ from typing import Any
 import torch
 from torch import Tensor
 from typing_extensions import override
-from vllm import envs
 from vllm.compilation.breakable_cudagraph import eager_break_during_capture
 from vllm.config import VllmConfig, get_current_vllm_config
 from vllm.model_executor.layers.attention.attention import get_attention_context
@@ -20,7 +19,12 @@ from vllm.utils.deep_gemm import mqa_logits_use_mx_scales
 from latentia._core import Error
 from latentia._ops.config import IndexerConfig
 from latentia.integrations.vllm._config import reserve_workspaces, step_limits
-from latentia.integrations.vllm._sparse import IndexerBackend, SparseBackend, SparseMetadata
+from latentia.integrations.vllm._sparse import (
+    IndexerBackend,
+    SparseBackend,
+    SparseMetadata,
+    refuse_options,
+)
 
 
 class IndexerCache(DeepseekV32IndexerCache):
@@ -51,19 +55,8 @@ class SparseLayer(DeepseekV32Attention):
     indexer_cls = LayerIndexer
 
     def __init__(self, vllm_config: VllmConfig, **arguments: Any) -> None:
-        # vLLM does not validate a back end that the layer names itself.
-        parallel, attention = vllm_config.parallel_config, vllm_config.attention_config
-        refused = {
-            "decode context parallelism": parallel.decode_context_parallel_size > 1,
-            "prefill context parallelism": parallel.prefill_context_parallel_size > 1,
-            "hisparse_config": attention.hisparse_config is not None,
-            "use_non_causal": attention.use_non_causal,
-            "indexer_kv_dtype other than fp8": attention.indexer_kv_dtype not in ("auto", "fp8"),
-            "this GPU's packed scales for the indexer's keys": mqa_logits_use_mx_scales(),
-            "VLLM_BATCH_INVARIANT": envs.VLLM_BATCH_INVARIANT,
-        }
-        if found := [name for name, given in refused.items() if given]:
-            raise Error(f"Latentia's sparse back end does not support {', '.join(found)}")
+        packed_scales = "this GPU's packed scales for the indexer's keys"
+        refuse_options(vllm_config, {packed_scales: mqa_logits_use_mx_scales()})
         super().__init__(vllm_config, **arguments, attn_backend=SparseBackend)
 
     @override
