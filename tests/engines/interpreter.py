@@ -11,6 +11,10 @@ def mend_interpreter():
     builder.create_masked_load = _with_boolean_mask(builder.create_masked_load, 1)
     builder.create_masked_store = _with_boolean_mask(builder.create_masked_store, 2)
     interpreter._convert_float = _with_exact_fp8(interpreter._convert_float)
+    # vLLM counts these in a kernel that it launches through the result of its first launch.
+    interpreter.InterpretedFunction.constexprs = property(
+        lambda kernel: interpreter.GridExecutor(kernel.fn, kernel.arg_names, ()).constexprs
+    )
 
 
 def _with_boolean_mask(function, position):

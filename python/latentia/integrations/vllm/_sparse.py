@@ -23,13 +23,13 @@ from latentia._core import Error
 from latentia._ops.attention import Attention
 from latentia._ops.config import IndexerConfig
 from latentia._ops.indexer import Indexer
-from latentia.integrations.vllm._config import reserve_workspaces
 from latentia.integrations.vllm._decode import (
     LatentiaBackend,
     OncePerPass,
     decode_config,
     refuse_score_options,
 )
+from latentia.integrations.vllm._workspace import reserve
 
 
 def refuse_options(vllm_config: VllmConfig, more: dict[str, bool]) -> None:
@@ -60,7 +60,10 @@ class SparseMetadata(AttentionMetadata):
 
 
 class SparseMetadataBuilder(AttentionMetadataBuilder):
-    """Owns the `Attention` of a group of layers, which needs no plan."""
+    """Holds the `Attention` of a group of layers.
+
+    vLLM groups the layers that reuse a selection apart. No group needs a plan, so all share one.
+    """
 
     _cudagraph_support = AttentionCGSupport.UNIFORM_BATCH
 
@@ -78,8 +81,11 @@ class SparseMetadataBuilder(AttentionMetadataBuilder):
         if others:
             raise Error(f"the layers of one cache group must be alike: {config}, {others[0]}")
         config = dataclasses.replace(config, page_size=kv_cache_spec.block_size)
-        kind = Indexer if isinstance(config, IndexerConfig) else Attention
-        self.kernels = owners[0].workspaces.lend(kind, config)
+        workspaces = owners[0].workspaces
+        if isinstance(config, IndexerConfig):
+            self.kernels = workspaces.lend(Indexer, config)
+        else:
+            self.kernels = workspaces.share(config)
 
     @override
     def build(
@@ -132,7 +138,7 @@ class SparseImpl(MLAAttentionImpl):
         self.qk_rope_head_dim = arguments["qk_rope_head_dim"]
         vllm_config = get_current_vllm_config()
         self.config = decode_config(self, vllm_config, ranks=1)
-        self.workspaces = reserve_workspaces(self.config, vllm_config)
+        self.workspaces = reserve(self.config, vllm_config.device_config.device, 1)
 
     @override
     def forward_mqa(

@@ -7,7 +7,7 @@ from typing import TypeVar
 import torch
 from torch import Tensor
 
-from latentia._ops.attention import workspace_bytes
+from latentia._ops.attention import Attention, workspace_bytes
 from latentia._ops.config import Config, IndexerConfig
 from latentia._ops.device import DeviceLike, resolve_device
 
@@ -20,6 +20,7 @@ class Reservation:
     def __init__(self, size: int, device: torch.device, copies: int) -> None:
         self._device = device
         self._spare = [_allocate(size, device) for _ in range(copies)]
+        self._shared: weakref.WeakValueDictionary[Config, Attention] = weakref.WeakValueDictionary()
 
     def lend(self, kind: type[Owner], config: Config | IndexerConfig) -> Owner:
         """A `kind(config, device, workspace)`, whose workspace comes back when it is deleted."""
@@ -30,6 +31,13 @@ class Reservation:
         owner = kind(config, self._device, workspace)  # type: ignore[call-arg]
         weakref.finalize(owner, self._spare.append, workspace)
         return owner
+
+    def share(self, config: Config) -> Attention:
+        """One `Attention` for all borrowers, which must keep no plan in it and use one stream."""
+        attention = self._shared.get(config)
+        if attention is None:
+            attention = self._shared[config] = self.lend(Attention, config)
+        return attention
 
 
 _reservations: weakref.WeakValueDictionary[object, Reservation] = weakref.WeakValueDictionary()
