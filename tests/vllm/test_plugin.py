@@ -1,5 +1,6 @@
 """The entry point, the back ends' parts outside an engine, and the examples of docs/vllm.md."""
 
+import json
 import re
 import shlex
 from pathlib import Path
@@ -63,7 +64,11 @@ def test_refuses_other_cache_types(folder, options, reason):
 
 def test_refuses_a_model_that_would_ignore_the_back_end(tmp_path):
     name = "DeepseekV4ForCausalLM" if OLDEST_RELEASE else "DeepseekV4ForConditionalGeneration"
-    transformers.AutoConfig.for_model("deepseek_v4", architectures=[name]).save_pretrained(tmp_path)
+    config = transformers.AutoConfig.for_model("deepseek_v4", architectures=[name]).to_dict()
+    # vLLM 0.26 reads only the publisher's spelling of these.
+    for field in ("layer_types", "mlp_layer_types", "rope_parameters"):
+        del config[field]
+    (tmp_path / "config.json").write_text(json.dumps(config))
     with pytest.raises(ValueError, match=f"does not support {name}"):
         in_new_process(start, str(tmp_path), {})
 
