@@ -195,8 +195,10 @@ class V4Layer(DeepseekV4FlashMLAAttention):
             )
 
         window = kernels.window(step)
+        q_latent, q_rope = q[tokens].split_with_sizes(parts, 2)
         kernels.attention.sparse(
-            *q[tokens].split_with_sizes(parts, 2),
+            q_latent,
+            q_rope,
             window_cache,
             window.slots,
             out=output[tokens],
