@@ -22,6 +22,8 @@ import transformers
 from rich.console import Console
 from rich.table import Table
 
+from latentia._tools.cli._common import positive_int
+
 YARN = {"type": "yarn", "beta_fast": 32.0, "beta_slow": 1.0}
 FP8_WEIGHTS = {
     "quant_method": "fp8",
@@ -100,8 +102,6 @@ class Progress(NamedTuple):
 
 
 class Vllm:
-    LATENTIA = '{"attention_config": {"backend": "CUSTOM", "mla_prefill_backend": "CUSTOM"}}'
-
     def __init__(self, folder: str, batch: int, context: int, options: dict[str, Any]) -> None:
         from vllm import LLM
 
@@ -125,8 +125,6 @@ class Vllm:
 
 
 class Sglang:
-    LATENTIA = '{"attention_backend": "latentia"}'
-
     def __init__(self, folder: str, batch: int, context: int, options: dict[str, Any]) -> None:
         import sglang
 
@@ -148,6 +146,10 @@ class Sglang:
 
 
 ENGINES = {"vllm": Vllm, "sglang": Sglang}
+SELECTING_LATENTIA: dict[str, dict[str, Any]] = {
+    "vllm": {"attention_config": {"backend": "CUSTOM", "mla_prefill_backend": "CUSTOM"}},
+    "sglang": {"attention_backend": "latentia"},
+}
 
 
 def prompt_lengths(workload: str, sizes: argparse.Namespace) -> tuple[int, list[int]]:
@@ -234,12 +236,6 @@ def print_table(title: str, default: Runs, latentia: Runs) -> None:
     Console(width=100).print(table)
 
 
-def positive(text: str) -> int:
-    if int(text) < 1:
-        raise argparse.ArgumentTypeError(f"{text} is not positive")
-    return int(text)
-
-
 def parse_arguments() -> argparse.Namespace:
     parser = argparse.ArgumentParser(
         description=__doc__, formatter_class=argparse.ArgumentDefaultsHelpFormatter
@@ -248,12 +244,17 @@ def parse_arguments() -> argparse.Namespace:
     add("engine", choices=ENGINES)
     add("--model", default="deepseek-v2-lite", help=f"{', '.join(MODELS)}, or a config's folder")
     add("--workloads", nargs="+", choices=WORKLOADS, default=list(WORKLOADS), help="which to run")
-    add("--long-tokens", type=positive, default=65536, help="the long request's prompt")
-    add("--batch", type=positive, default=64, help="the requests of the other two workloads")
-    add("--mean-tokens", type=positive, default=4096, help="the ragged batch's mean prompt")
-    add("--prefix-tokens", type=positive, default=16384, help="the shared prefix")
-    add("--new-tokens", type=positive, default=256, help="what each request generates")
-    add("--repeats", type=positive, default=3, help="timed runs of each workload, after a warm-up")
+    add("--long-tokens", type=positive_int, default=65536, help="the long request's prompt")
+    add("--batch", type=positive_int, default=64, help="the requests of the other two workloads")
+    add("--mean-tokens", type=positive_int, default=4096, help="the ragged batch's mean prompt")
+    add("--prefix-tokens", type=positive_int, default=16384, help="the shared prefix")
+    add("--new-tokens", type=positive_int, default=256, help="what each request generates")
+    add(
+        "--repeats",
+        type=positive_int,
+        default=3,
+        help="timed runs of each workload, after a warm-up",
+    )
     add(
         "--options", type=json.loads, default={}, help="the engine's keywords in both runs, as JSON"
     )
@@ -271,10 +272,7 @@ def parse_arguments() -> argparse.Namespace:
 
 def main() -> None:
     arguments = parse_arguments()
-    sides = {
-        "default": arguments.baseline,
-        "latentia": json.loads(ENGINES[arguments.engine].LATENTIA),
-    }
+    sides = {"default": arguments.baseline, "latentia": SELECTING_LATENTIA[arguments.engine]}
     runs = {}
     with tempfile.TemporaryDirectory() as scratch:
         folder = arguments.model

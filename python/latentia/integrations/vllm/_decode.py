@@ -86,14 +86,14 @@ class OncePerPass:
     One metadata object may serve several passes: a warm-up, a capture, draft steps.
     """
 
-    def __init__(self, plan: Callable[[], None]) -> None:
+    def __init__(self, plan: Callable[..., None]) -> None:
         self._plan = plan
         self._planned_in: Callable[[], object] = lambda: None
 
-    def __call__(self) -> None:
+    def __call__(self, *arguments: object) -> None:
         forward_pass = get_forward_context()
         if self._planned_in() is not forward_pass:
-            self._plan()
+            self._plan(*arguments)
             self._planned_in = weakref.ref(forward_pass)
 
 

@@ -47,6 +47,21 @@ def refuse_options(vllm_config: VllmConfig, more: dict[str, bool]) -> None:
         raise Error(f"Latentia's sparse back end does not support {', '.join(found)}")
 
 
+def require_causal(common: CommonAttentionMetadata) -> None:
+    if common.causal is not True:
+        raise Error("the step is not causal; Latentia's sparse back end does not support that")
+
+
+def batch_of(common: CommonAttentionMetadata) -> tuple[Tensor, Tensor, Tensor]:
+    """The step's `q_indptr`, `kv_lens` and `block_table`."""
+    requests = common.num_reqs
+    return (
+        common.query_start_loc[: requests + 1],
+        common.seq_lens[:requests],
+        common.block_table_tensor[:requests],
+    )
+
+
 @dataclasses.dataclass
 class SparseMetadata(AttentionMetadata):
     common: CommonAttentionMetadata
@@ -95,8 +110,7 @@ class SparseMetadataBuilder(AttentionMetadataBuilder):
         fast_build: bool = False,
     ) -> SparseMetadata:
         common = common_attn_metadata
-        if common.causal is not True:
-            raise Error("the step is not causal; Latentia's sparse back end does not support that")
+        require_causal(common)
         return SparseMetadata(common, self.kernels, common.num_actual_tokens)
 
 
@@ -111,13 +125,7 @@ class IndexerMetadataBuilder(SparseMetadataBuilder):
         fast_build: bool = False,
     ) -> SparseMetadata:
         metadata = super().build(common_prefix_len, common_attn_metadata, fast_build)
-        common, requests = common_attn_metadata, common_attn_metadata.num_reqs
-        batch = (
-            common.query_start_loc[: requests + 1],
-            common.seq_lens[:requests],
-            common.block_table_tensor[:requests],
-            common.max_query_len,
-        )
+        batch = *batch_of(common_attn_metadata), common_attn_metadata.max_query_len
         metadata.plan = OncePerPass(lambda: self.kernels.plan(*batch))
         return metadata
 

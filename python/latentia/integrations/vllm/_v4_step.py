@@ -6,14 +6,12 @@ So each cache has its own list of slots, where `WindowStep` has one for all of t
 
 import dataclasses
 import weakref
-from collections.abc import Callable
 from typing import Any, ClassVar, NamedTuple
 
 import torch
 from torch import Tensor
 from typing_extensions import override
 from vllm.config import VllmConfig
-from vllm.forward_context import get_forward_context
 from vllm.models.deepseek_v4.sparse_mla import DeepseekV4SparseMLABackend
 from vllm.v1.attention.backend import (
     AttentionBackend,
@@ -25,12 +23,13 @@ from vllm.v1.attention.backend import (
 from vllm.v1.attention.backends.mla.indexer import DeepseekV4IndexerBackend
 from vllm.v1.kv_cache_interface import AttentionSpec
 
-from latentia._core import Error
 from latentia._ops.attention import Attention
 from latentia._ops.compressor import Compressor, list_compressed, list_window
 from latentia._ops.config import Config, IndexerConfig
 from latentia._ops.indexer import Indexer
 from latentia.integrations.vllm._config import DTYPES, step_limits
+from latentia.integrations.vllm._decode import OncePerPass
+from latentia.integrations.vllm._sparse import batch_of, require_causal
 from latentia.integrations.vllm._workspace import reserve
 
 PAGE_TOKENS = 256  # The tokens that a page of compressed rows stands for.
@@ -62,12 +61,7 @@ class CacheMetadata(AttentionMetadata):
 
     @property
     def batch(self) -> tuple[Tensor, Tensor, Tensor]:
-        common, requests = self.common, self.common.num_reqs
-        return (
-            common.query_start_loc[: requests + 1],
-            common.seq_lens[:requests],
-            common.block_table_tensor[:requests],
-        )
+        return batch_of(self.common)
 
 
 class Kernels:
@@ -83,14 +77,15 @@ class Kernels:
         self._rows = {ratio: Lists.empty(tokens, width, device) for ratio, width in widths.items()}
         self._located = torch.empty(2, tokens, dtype=torch.int32, device=device)
         self._unused_slots = torch.empty(tokens, dtype=torch.int64, device=device)
-        self._pass: Callable[[], object] = lambda: None
+        # A bound method would make a cycle, and so keep the workspaces after the last layer.
+        self._locate_once = OncePerPass(Kernels._locate)
         self._filled: dict[int, tuple[CacheMetadata, Lists]] = {}
 
     def begin(self, window: CacheMetadata) -> None:
         """Finds each token's request and its place there, once in a forward pass."""
-        forward_pass = get_forward_context()
-        if self._pass() is forward_pass:
-            return
+        self._locate_once(self, window)
+
+    def _locate(self, window: CacheMetadata) -> None:
         tokens = window.common.num_actual_tokens
         self._requests, self.places = self._located[:, :tokens]
         slots = self._unused_slots[:tokens]
@@ -98,7 +93,6 @@ class Kernels:
         # vLLM marks the tokens that must write nothing, such as a dummy step's, only by this slot.
         self._requests.masked_fill_(window.common.slot_mapping[:tokens] < 0, -1)
         self._filled.clear()
-        self._pass = weakref.ref(forward_pass)
 
     def window(self, step: CacheMetadata) -> Lists:
         assert step.window is not None
@@ -163,8 +157,7 @@ class CacheMetadataBuilder(AttentionMetadataBuilder):
         common_attn_metadata: CommonAttentionMetadata,
         fast_build: bool = False,
     ) -> CacheMetadata:
-        if common_attn_metadata.causal is not True:
-            raise Error("the step is not causal; Latentia's sparse back end does not support that")
+        require_causal(common_attn_metadata)
         return CacheMetadata(common_attn_metadata, self.kv_cache_spec.block_size, self._window)
 
 

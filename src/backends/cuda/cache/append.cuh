@@ -207,7 +207,7 @@ __global__ void __launch_bounds__(kWarpThreads + kRotatingThreads)
   if (token == 0 && threadIdx.x == 0) {
     prefetch_early(params.norm_weight, chunks_of(append.cache.layout.latent) * sizeof(Chunk));
     if (params.rotary_style != RotaryStyle::none && append.cache.layout.rope.values > 0)
-      asm volatile("prefetch.global.L2 [%0];" ::"l"(params.inverse_frequencies.at(0)));
+      prefetch_line(params.inverse_frequencies.at(0));
   }
   fetch_parameters(params);
   wait_for_previous_kernel();
