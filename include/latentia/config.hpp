@@ -34,6 +34,9 @@ struct Config {
   bool rope_in_value = false;
   /// CacheFormat::fp8_block is written with each scale rounded up to a power of two.
   bool power_of_two_scales = false;
+  /// With CacheFormat::fp8, `decode` may round queries and weights to e4m3, for the FP8 tensor
+  /// cores. Its error is then larger.
+  bool fp8_products = false;
 
   friend bool operator==(const Config&, const Config&) = default;
 };

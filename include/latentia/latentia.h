@@ -77,7 +77,7 @@ typedef struct latentia_config {
   int32_t dtype;
   const char* cache_format; /* Such as "native" or "fp8". */
   int32_t page_size, max_batch, max_tokens, max_context;
-  bool batch_invariant, rope_in_value, power_of_two_scales;
+  bool batch_invariant, rope_in_value, power_of_two_scales, fp8_products;
 } latentia_config;
 
 /* DeepSeek's sizes, with the required fields at zero. */

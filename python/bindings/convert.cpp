@@ -31,6 +31,7 @@ void for_each_field(Config& config, const auto& visit) {
   visit("force_splits", config.force_splits);
   visit("rope_in_value", config.rope_in_value);
   visit("power_of_two_scales", config.power_of_two_scales);
+  visit("fp8_products", config.fp8_products);
 }
 
 void for_each_field(IndexerConfig& config, const auto& visit) {

@@ -53,6 +53,10 @@ void validate(const Config& config) {
     detail::fail("power_of_two_scales is set, but cache_format is '", name_of(config.cache_format),
                  "', which stores no scales; it is for 'fp8_block'");
   }
+  if (config.fp8_products && config.cache_format != CacheFormat::fp8) {
+    detail::fail("fp8_products is set, but cache_format is '", name_of(config.cache_format),
+                 "'; it is for 'fp8'");
+  }
 }
 
 template <IsIndexerConfig Settings>

@@ -33,7 +33,8 @@ Config config_from(const latentia_config* config) {
                       .max_context = given.max_context,
                       .batch_invariant = given.batch_invariant,
                       .rope_in_value = given.rope_in_value,
-                      .power_of_two_scales = given.power_of_two_scales};
+                      .power_of_two_scales = given.power_of_two_scales,
+                      .fp8_products = given.fp8_products};
   validate(result);
   return result;
 }
@@ -104,7 +105,8 @@ latentia_config latentia_default_config() {
           .max_context = kDefault.max_context,
           .batch_invariant = kDefault.batch_invariant,
           .rope_in_value = kDefault.rope_in_value,
-          .power_of_two_scales = kDefault.power_of_two_scales};
+          .power_of_two_scales = kDefault.power_of_two_scales,
+          .fp8_products = kDefault.fp8_products};
 }
 
 latentia_status latentia_cache_row_bytes(const latentia_config* config, int64_t* bytes) {

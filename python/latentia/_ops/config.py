@@ -31,6 +31,8 @@ class Config:
     """The whole row is the value, as in DeepSeek-V4. Only `sparse` attends with it."""
     power_of_two_scales: bool = False
     """An "fp8_block" cache is written with each scale rounded up to a power of two."""
+    fp8_products: bool = False
+    """With an "fp8" cache, `decode` may round queries and weights to e4m3. Its error is larger."""
 
     def __post_init__(self) -> None:
         _core.validate(self)
