@@ -18,6 +18,7 @@ DOMINANT_KEYS = {
     "a late key": {"keys": 3 * 2**17 + 64, "place": 0.8, "logit": 13, "value": 0.2},
 }
 DTYPES = [torch.bfloat16, torch.float16]
+HALF_WEIGHTS = [*((name, torch.bfloat16) for name in FP8_FORMATS), ("native", torch.float16)]
 
 
 def make_dominant(config, q_rope, k_rope, values, *, place, logit, value):
@@ -103,6 +104,29 @@ def test_a_million_keys_in_one_piece_of_prefill(prefiller, sizes):
 def test_one_key_does_not_drown_the_others(decoder, cache_format, dtype, dominant):
     fields = {"cache_format": cache_format, "dtype": dtype}
     verify_in_one_piece(decoder, fields, **sized(decoder, dominant))
+
+
+@pytest.mark.parametrize("heads", [16, 64])
+@pytest.mark.parametrize("logits", [(100, 50, 0, -50, -100), (0, -100, 0, -12.5, 12.5)], ids=str)
+@pytest.mark.parametrize(("cache_format", "dtype"), HALF_WEIGHTS, ids=str)
+def test_logits_that_fall_far_and_rise_again(decoder, cache_format, dtype, logits, heads):
+    """Hopper's float16 weights take a new reference every 8,192 keys, which may be a lower one."""
+    run = decoder.size(8192, 64)
+    fields = {"cache_format": cache_format, "dtype": dtype, "force_splits": 1}
+    attention = decoder.attention(heads=decoder.size(heads, 2), max_context=5 * run, **fields)
+    case = DecodeCase(attention, [1], [5 * run], logit_deviation=LOGIT_DEVIATION)
+    rows = case.normal(5 * run, 576) + VALUE_MEAN
+    rows[:, 512] = torch.tensor(logits, device=case.device).repeat_interleave(run) / 12.5
+    case.q_rope[..., 0] = 12.5 / attention.config.softmax_scale
+    store(case, rows)
+    case.run()
+    assert_within_the_bound(case, case.exact())
+
+
+def test_a_sink_flushes_only_the_keys_near_it(decoder):
+    """In float16 these weights are zero beside the sink's. They make up 6% of the output."""
+    sink = {"keys": decoder.size(2**19, 512), "place": 0, "logit": 20.5, "value": 0.01}
+    verify_in_one_piece(decoder, {"cache_format": "fp8"}, **sink)
 
 
 @pytest.mark.parametrize("dominant", DOMINANT_KEYS)

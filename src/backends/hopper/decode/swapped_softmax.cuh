@@ -15,6 +15,8 @@ class SwappedSoftmax {
   static constexpr int kRows = Products::kRows;
   using Layout = SwappedLayout<kRows>;
   using ValueScaler = typename Products::ValueScaler;
+  // Memory limits a 16-bit cache here, which leaves time to give a dominant key an exact weight.
+  using Range = WeightRange<typename Products::Operand, !Products::KeyTile::kIsNative>;
 
  public:
   // What the summers get beside a tile's weights.
@@ -41,6 +43,7 @@ class SwappedSoftmax {
     float4 peaks[kIsSparse ? kRows : 1];    // Likewise, over the whole piece, for max_logits.
     RowState rows[kWarpgroupWarps][kRows];  // A copy for each warp saves a barrier.
     KeySet visible[kRows];
+    float levels[kWarpgroupWarps][Range::kRestarts ? kRows : 1];  // The highest references so far.
     typename ValueScaler::Scratch value_scaler;
   };
 
@@ -58,11 +61,13 @@ class SwappedSoftmax {
       if constexpr (!Products::kScalesRows)
         state.scale = params.products.scale_log2 * Products::kScoreUnit;
       state.maximum = kLowestMaximum;
+      if constexpr (Range::kRestarts)
+        scratch_.levels[warp_][(base + lane_index()) % kRows] = kLowestMaximum;
     }
     __syncwarp();
   }
 
-  __device__ bool has_begun() const { return !is_first_tile_; }
+  __device__ bool has_begun() const { return done_keys_ > 0; }
 
   // For a quad of lanes. A barrier must follow.
   __device__ void set_scale(int row, float scale) {
@@ -90,20 +95,22 @@ class SwappedSoftmax {
     }
     const bool has_large_values = value_scaler_.read(keys, warp_);
     float sums[Layout::kThreadRows];
-    bool rescales = is_first_tile_;
-    if (!is_first_tile_) {
+    const bool restarts = Range::restarts_after(done_keys_);
+    bool rescales = !has_begun();
+    if (has_begun()) {
       write_weights(scores, sums, weights, panel);
       float all = 0;
       for (const float sum : sums) all = fmaxf(all, sum);
-      rescales = __any_sync(kAllLanes, any_thread(has_large_values | (all > Range::kSuspectWeight),
-                                                  kScorerBarrier, kWarpgroupThreads));
+      rescales = __any_sync(kAllLanes,
+                            any_thread(restarts | has_large_values | (all > Range::kSuspectWeight),
+                                       kScorerBarrier, kWarpgroupThreads));
     }
     if (rescales) {
-      raise_maxima(scores, weights);
+      move_references(scores, weights, restarts);
       write_weights(scores, sums, weights, panel);
     }
-    if (wants_maxima()) find_highest(scores, scratch_.peaks, !is_first_tile_);
-    is_first_tile_ = false;
+    if (wants_maxima()) find_highest(scores, scratch_.peaks, has_begun());
+    done_keys_ = Range::kRestarts ? done_keys_ + kTileKeys : 1;
     weights.rescales = rescales;
     Layout::for_rows([&](int slot, int /*row*/) { totals_[slot] += sums[slot]; });
   }
@@ -133,10 +140,6 @@ class SwappedSoftmax {
   }
 
  private:
-  // Memory limits a 16-bit cache here, which leaves time to give a dominant key an exact
-  // weight.
-  using Range = WeightRange<typename Products::Operand, !Products::KeyTile::kIsNative>;
-
   __device__ bool wants_maxima() const { return kIsSparse && params_.output.has_max_logits(); }
   __device__ bool is_open(int tiles_left) const { return tiles_left > masked_tiles_; }
 
@@ -191,7 +194,8 @@ class SwappedSoftmax {
         highest, results, warp_, [](float a, float b) { return fmaxf(a, b); }, continues);
   }
 
-  __device__ void raise_maxima(const float (&scores)[Layout::kValues], Weights& weights) {
+  __device__ void move_references(const float (&scores)[Layout::kValues], Weights& weights,
+                                  bool restarts) {
     find_highest(scores, scratch_.highest, false);
     value_scaler_.propose(scratch_.value_scaler, warp_);
     sync_threads(kScorerBarrier, kWarpgroupThreads);
@@ -203,7 +207,12 @@ class SwappedSoftmax {
       const int own_row = (base + lane_index()) % kRows;
       const auto [scale, old] = scratch_.rows[warp_][own_row];
       const float candidate = __fmul_rn(largest_of(scratch_.highest[own_row]), scale);
-      const float maximum = Range::raised(old, candidate);
+      float maximum = Range::raised(old, candidate);
+      if constexpr (Range::kRestarts) {
+        float& level = scratch_.levels[warp_][own_row];
+        if (restarts) maximum = Range::restarted(old, candidate, level);
+        level = fmaxf(level, maximum);
+      }
       const float factor = fast_exp2(old - maximum);
       Layout::for_rows([&](int slot, int row) {
         if (slot / 8 * kWarpThreads == base) {
@@ -222,7 +231,7 @@ class SwappedSoftmax {
   const int first_row_;
   const int warp_;
   const int masked_tiles_;  // The last ones.
-  bool is_first_tile_ = true;
+  unsigned done_keys_ = 0;  // Without restarts, only whether there are any.
   ValueScaler value_scaler_;
   float totals_[Layout::kThreadRows] = {};  // Over this thread's keys alone.
 };

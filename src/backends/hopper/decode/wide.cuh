@@ -14,6 +14,7 @@
 #include "backends/cuda/ptx/stash.cuh"
 #include "backends/cuda/ptx/weight_range.cuh"
 #include "backends/hopper/decode/producer.cuh"
+#include "backends/hopper/decode/row_scores.cuh"
 
 namespace latentia::detail::hopper {
 
@@ -264,26 +265,8 @@ struct WideDecode {
                     decode.mask.visible_keys(piece, row, piece.key_begin + tile * kTileKeys,
                                              decode.mask.hidden_tokens(piece, row));
         }
-        visible >>= lane_index() % 4 * 2;
-#pragma unroll
-        for (int i = 0; i < kPanelValues / 2; ++i) {
-          if ((visible & KeySet{1} << (i / 2 * 8 + i % 2)) == 0)
-            scores[i / 2 * 4 + half * 2 + i % 2] = -kInfinity;
-        }
+        hide_keys(scores, half, visible);
       }
-    }
-
-    __device__ static float highest_of(const float (&scores)[kPanelValues], int half) {
-      float even = scores[half * 2];
-      float odd = scores[half * 2 + 1];
-#pragma unroll
-      for (int i = 4; i < kPanelValues; i += 4) {
-        even = fmaxf(even, scores[i + half * 2]);
-        odd = fmaxf(odd, scores[i + half * 2 + 1]);
-      }
-      float highest = fmaxf(even, odd);
-      highest = fmaxf(highest, __shfl_xor_sync(kAllLanes, highest, 1));
-      return fmaxf(highest, __shfl_xor_sync(kAllLanes, highest, 2));
     }
 
     // The first lane of each quad keeps them.
@@ -294,10 +277,13 @@ struct WideDecode {
       kept = is_first ? own : float2{fmaxf(own.x, kept.x), fmaxf(own.y, kept.y)};
     }
 
-    // Raises one row's maximum, and returns the factor for what was summed before.
-    __device__ float raise_maximum(const float (&scores)[kPanelValues], int half) {
-      const float maximum = Range::raised(
-          maxima_[half], __fmul_rn(highest_of(scores, half), params_.decode.products.scale_log2));
+    // Moves one row's reference, and returns the factor for what was summed before.
+    __device__ float move_reference(const float (&scores)[kPanelValues], int half, bool restarts) {
+      const float highest = __fmul_rn(highest_of(scores, half), params_.decode.products.scale_log2);
+      const float maximum = restarts
+                                ? Range::restarted(maxima_[half], highest,
+                                                   maxima_[half] + __log2f(quad_sum(totals_[half])))
+                                : Range::raised(maxima_[half], highest);
       const float factor = fast_exp2(maxima_[half] - maximum);
       maxima_[half] = maximum;
       totals_[half] = __fmul_rn(totals_[half], factor);
@@ -334,9 +320,10 @@ struct WideDecode {
       float2 factors{1, 1};
       float2 totals{kInfinity, kInfinity};
       if (tile > 0) totals = write_weights(scores, slot);
-      if (__any_sync(kAllLanes, fmaxf(totals.x, totals.y) > Range::kSuspectWeight) ||
+      const bool restarts = Range::restarts_after(tile * kTileKeys);
+      if (__any_sync(kAllLanes, fmaxf(totals.x, totals.y) > Range::kSuspectWeight) || restarts ||
           stash.is_due(tile)) {
-        factors = {raise_maximum(scores, 0), raise_maximum(scores, 1)};
+        factors = {move_reference(scores, 0, restarts), move_reference(scores, 1, restarts)};
         totals = write_weights(scores, slot);
         stash.fold(tile, false, each_sum());
         this->scale(sums_, {stash.rescale(tile, 0, factors.x), stash.rescale(tile, 1, factors.y)});
@@ -351,10 +338,7 @@ struct WideDecode {
 
     __device__ void finish(const Piece& piece, int slot, int tiles, SumStash& stash) {
 #pragma unroll
-      for (float& total : totals_) {
-        total += __shfl_xor_sync(kAllLanes, total, 1);
-        total += __shfl_xor_sync(kAllLanes, total, 2);
-      }
+      for (float& total : totals_) total = quad_sum(total);
       const auto& output = output_of(params_);
       const auto factor = [&](int half) {
         if constexpr (!Params::kIsSparse) return reciprocal_or_zero(totals_[half]);

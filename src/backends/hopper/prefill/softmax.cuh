@@ -16,7 +16,7 @@ __device__ constexpr int column_of(int index) { return index / 4 * 8 + index % 2
 // so most steps need no shuffles and no rescaling of the output.
 template <class Element>
 struct Softmax {
-  static constexpr float kBias = WeightRange<Element, true>::kBias;
+  static constexpr float kBias = WeightRange<Element, true>::kIsNarrow ? 8 : 0;
   static constexpr float kSlack = kBias == 0 ? 8 : 15;  // The weights then still fit float16.
   static constexpr float kLowest = -1e30F;  // It is finite, so a masked row avoids inf - inf.
 
