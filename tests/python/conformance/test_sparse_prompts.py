@@ -58,7 +58,7 @@ def test_any_head_count_and_a_last_group_of_any_size(target, heads):
 
 @pytest.mark.parametrize(("heads", "top_k"), [(8, 2048), (8, 2049), (20, 2048), (32, 4100)])
 def test_more_entries_than_the_scratch_holds_at_once(target, heads, top_k):
-    case = prompt(target, {"heads": heads}, top_k, 1201)
+    case = prompt(target, {"heads": heads}, top_k, 2257)
     case.add_lengths()
     case.add_max_logits()
     case.verify()

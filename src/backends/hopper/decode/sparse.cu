@@ -89,9 +89,9 @@ class UnitedAttention {
  private:
   static int table_bits(int entries) { return std::max<int>(std::bit_width(2U * entries - 1), 3); }
 
-  // Entries, for at most 1,056 tokens of 2,048 keys: a wave of the largest groups on 132 blocks.
+  // Entries, for at most 2,112 tokens of 2,048 keys: two waves of the largest groups on 132 blocks.
   static std::int64_t capacity(const Config& config) {
-    return std::min(config.max_tokens, 1056) * std::int64_t{2048};
+    return std::min(config.max_tokens, 2112) * std::int64_t{2048};
   }
 
   static std::size_t lists_at(const Config& config, const DeviceInfo& device) {
