@@ -36,10 +36,11 @@ class TensorMapEncoder {
     require(status, "find the tensor map encoder");
   }
 
-  // Axes run from the dense one outwards, and none is empty. Boxes land with the 128-byte swizzle,
-  // and what lies outside the tensor reads as zero.
+  // Axes run from the dense one outwards, and none is empty. What lies outside the tensor reads as
+  // zero.
   template <std::size_t kRank>
-  CUtensorMap encode(void* data, const TensorAxis (&axes)[kRank]) const {
+  CUtensorMap encode(void* data, const TensorAxis (&axes)[kRank],
+                     CUtensorMapSwizzle swizzle = CU_TENSOR_MAP_SWIZZLE_128B) const {
     constexpr int kValueBytes = 2;
     constexpr int kAlignment = 16;
     std::array<cuuint64_t, kRank> sizes{};
@@ -56,9 +57,8 @@ class TensorMapEncoder {
     CUtensorMap map;
     const auto describe = [&] {
       return encode_(&map, CU_TENSOR_MAP_DATA_TYPE_UINT16, kRank, data, sizes.data(), &strides[1],
-                     box.data(), steps.data(), CU_TENSOR_MAP_INTERLEAVE_NONE,
-                     CU_TENSOR_MAP_SWIZZLE_128B, CU_TENSOR_MAP_L2_PROMOTION_L2_128B,
-                     CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE);
+                     box.data(), steps.data(), CU_TENSOR_MAP_INTERLEAVE_NONE, swizzle,
+                     CU_TENSOR_MAP_L2_PROMOTION_L2_128B, CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE);
     };
     CUresult status = describe();
     if (status == CUDA_ERROR_INVALID_CONTEXT) {

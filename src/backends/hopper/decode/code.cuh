@@ -35,5 +35,6 @@ KernelCode<Params> fp8_code(const Config& config, int rows);
 template <class Params>
 KernelCode<Params> wide_code(const Config& config);
 KernelCode<ListedParams> fp8_v4_code(int rows);
+KernelCode<PagedDecodeParams> rounded_code(const Config& config);
 
 }  // namespace latentia::detail::hopper

@@ -14,6 +14,7 @@ namespace latentia::detail::hopper {
 template <CacheFormat kFormat>
 struct Fp8Tile {
   static constexpr bool kIsNative = false;
+  static constexpr bool kIsSwizzled = false;
   static constexpr int kLatentDim = kFormat == CacheFormat::fp8_v4 ? kV4LatentDim : 512;
   static constexpr CacheLayout kLayout{format_of(kFormat), DType::bfloat16, kLatentDim, 64};
   static constexpr int kBlocks = kLayout.blocks;

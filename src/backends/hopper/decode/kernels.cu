@@ -29,7 +29,8 @@ class HopperDecode final : public DecodeKernel {
       : planner_(context, decode_shape(context.device, rows)),
         kernel_(code_for<PagedDecodeParams>(context.config, rows),
                 decode_shape(context.device, rows)),
-        gang_blocks_(gang_blocks(rows)) {
+        gang_blocks_(gang_blocks(rows)),
+        rounds_products_(rounds_products(context.config, rows)) {
     const WorkShape shape = decode_shape(context.device, rows);
     if (can_stack(context.config, shape)) stacking_.emplace(context, shape);
   }
@@ -59,19 +60,22 @@ class HopperDecode final : public DecodeKernel {
   bool may_stack(const Batch& batch) const { return batch.shared_prefixes && stacking_; }
 
   // False where no group of keys could be a box. It takes eight keys of a page, which are whole
-  // panels of a 16-bit cache or one run of an FP8 cache's bytes.
+  // panels, or one run of bytes for the kernels that widen an FP8 cache.
   bool describe_boxes(const Cache& cache, CUtensorMap& map) const {
     if (cache.pages == 0 || cache.page_size < kGroupRows) return false;
-    if (cache.layout.latent.is_e4m3()) return cache.has_dense_pages();
+    const bool is_e4m3 = cache.layout.latent.is_e4m3();
+    if (is_e4m3 && !(rounds_products_ && cache.has_dense_pages())) return cache.has_dense_pages();
     const int row = cache.layout.tensor_width();
     if (row % kPanelColumns != 0) return false;
     // A missing rotary panel lies outside the tensor, and so reads as zeros.
     const int tile_panels = cache.layout.latent.values / kPanelColumns + 1;
+    const int width = is_e4m3 ? kPanelColumns / kElementBytes : kPanelColumns;  // In 16 bits.
     map = encoder_.encode(cache.data,
-                          {{kPanelColumns, 1, kPanelColumns},
+                          {{width, 1, width},
                            {cache.page_size, cache.token_bytes / kElementBytes, kGroupRows},
-                           {row / kPanelColumns, kPanelColumns, tile_panels},
-                           {cache.pages, cache.page_bytes / kElementBytes, 1}});
+                           {row / kPanelColumns, width, tile_panels},
+                           {cache.pages, cache.page_bytes / kElementBytes, 1}},
+                          is_e4m3 ? CU_TENSOR_MAP_SWIZZLE_64B : CU_TENSOR_MAP_SWIZZLE_128B);
     return true;
   }
 
@@ -79,6 +83,7 @@ class HopperDecode final : public DecodeKernel {
   TileKernel<PagedDecodeParams> kernel_;
   std::optional<Stacking> stacking_;
   int gang_blocks_;
+  bool rounds_products_;
   TensorMapEncoder encoder_;
 };
 

@@ -64,7 +64,7 @@ class PagedLoader : Producer<Shared> {
       }
     }
     if (threadIdx.x == 0) {
-      if (Shared::KeyTile::kIsNative && params.has_boxes) prefetch_map(params.cache_map);
+      if (Shared::KeyTile::kIsSwizzled && params.has_boxes) prefetch_map(params.cache_map);
       shared.init_barriers(params.cluster_blocks);
       publish_barriers();
     }
@@ -162,7 +162,7 @@ class PagedLoader : Producer<Shared> {
       if (may_end_box >> last_lane & 1) {
         ++boxes;
         load_box(tile, group, place_of(place, group * kGroupRows), filled);
-      } else if (!KeyTile::kIsNative && (~present >> group * kGroupRows & kWholeGroup) == 0) {
+      } else if (!KeyTile::kIsSwizzled && (~present >> group * kGroupRows & kWholeGroup) == 0) {
         ++boxes;
         load_rows(tile, group, place, filled);
       } else {
@@ -194,16 +194,16 @@ class PagedLoader : Producer<Shared> {
     if ((is_shared && group != cluster_rank()) || !elect_one()) return;
     const BoxTarget target{tile.group(warp_ * kWarpGroups + group), filled,
                            policy(params_.cluster_blocks), is_shared};
-    if constexpr (KeyTile::kIsNative) {
+    if constexpr (KeyTile::kIsSwizzled) {
       target.load(params_.cache_map, first.offset, first.page);
     } else {
       target.load(params_.work.keys.key_row(first), KeyTile::kBoxBytes);
     }
   }
 
-  // FP8 rows are not swizzled, so TMA can take them one by one too.
+  // TMA can take rows that are not swizzled one by one too.
   __device__ void load_rows(KeyTile tile, int group, KeyPlace place, Barrier& filled) const {
-    if constexpr (!KeyTile::kIsNative) {
+    if constexpr (!KeyTile::kIsSwizzled) {
       if (const int lane = lane_index(); lane / kGroupRows == group) {
         const BoxTarget target{tile.row(warp_ * kWarpKeys + lane), filled, policy(1), false};
         target.load(params_.work.keys.key_row(place), KeyTile::kRowBytes);

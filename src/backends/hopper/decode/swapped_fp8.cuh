@@ -185,30 +185,7 @@ struct Fp8Products {
              (row % kRoundRows / 8 * 2 + byte / kHalfBytes) * KeyTile::kRowBytes +
              warp * kHalfBytes + byte % kHalfBytes;
     };
-#pragma unroll
-    for (int first = 0; first < kRows; first += kRoundRows) {
-      const std::uint32_t corner = address(Layout::row_of(0), lane_index() / 4 * 4) - address(0, 0);
-#pragma unroll
-      for (int slot = first / 4; slot < (first + kRoundRows) / 4; ++slot) {
-#pragma unroll
-        for (int i = 0; i < kSumTiles; ++i) {
-          store_shared(corner + address(slot / 2 * 8 + slot % 2, i * 2 * kChunkBytes),
-                       pack_pair<Element>(sums[i][Layout::value_at(slot, 0)],
-                                          sums[i][Layout::value_at(slot, 1)]));
-        }
-      }
-      if (first + kRoundRows == kRows) fence_async_proxy();  // TMA writes here next.
-      __syncwarp();
-      const int byte = lane_index() % kPanelChunks * kChunkBytes;
-#pragma unroll 4
-      for (int base = first; base < first + kRoundRows; base += kCopyRows) {
-        const int row = base + lane_copy_row();
-        std::byte* const destination = destinations[row];
-        store_global_if(destination != nullptr, destination + warp * kPanelRowBytes + byte,
-                        load_shared<uint4>(address(row, byte)));
-      }
-      __syncwarp();
-    }
+    Layout::template write_column_pairs<Element, kRoundRows>(sums, address, destinations, warp);
   }
 
  private:

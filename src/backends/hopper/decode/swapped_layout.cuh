@@ -94,6 +94,37 @@ struct SwappedLayout {
                            pairs);
     }
   }
+
+  // Writes a warp's 64 columns of every row, where a thread's two columns of each accumulator are
+  // neighbours. kRoundRows at a time pass through `address(row, byte)`, in a tile of keys.
+  template <class Element, int kRoundRows, class Address>
+  __device__ static void write_column_pairs(const float (&sums)[kPanelSteps][kValues],
+                                            Address address, std::byte* const* destinations,
+                                            int warp) {
+#pragma unroll
+    for (int first = 0; first < kRows; first += kRoundRows) {
+      const std::uint32_t corner = address(row_of(0), lane_index() / 4 * 4) - address(0, 0);
+#pragma unroll
+      for (int slot = first / 4; slot < (first + kRoundRows) / 4; ++slot) {
+#pragma unroll
+        for (int i = 0; i < kPanelSteps; ++i) {
+          store_shared(corner + address(slot / 2 * 8 + slot % 2, i * 2 * kChunkBytes),
+                       pack_pair<Element>(sums[i][value_at(slot, 0)], sums[i][value_at(slot, 1)]));
+        }
+      }
+      if (first + kRoundRows == kRows) fence_async_proxy();  // TMA writes here next.
+      __syncwarp();
+      const int byte = lane_index() % kPanelChunks * kChunkBytes;
+#pragma unroll 4
+      for (int base = first; base < first + kRoundRows; base += kCopyRows) {
+        const int row = base + lane_copy_row();
+        std::byte* const destination = destinations[row];
+        store_global_if(destination != nullptr, destination + warp * kPanelRowBytes + byte,
+                        load_shared<uint4>(address(row, byte)));
+      }
+      __syncwarp();
+    }
+  }
 };
 
 }  // namespace latentia::detail::hopper

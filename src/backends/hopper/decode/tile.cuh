@@ -32,6 +32,7 @@ __device__ inline int lane_copy_row() { return lane_index() / kPanelChunks; }
 template <int kLatentDim, int kSparePanels = 0>
 struct Tile {
   static constexpr bool kIsNative = true;
+  static constexpr bool kIsSwizzled = true;
   static constexpr bool kHasScalePlane = false;
   static constexpr int kLatentPanels = kLatentDim / kPanelColumns;
   static constexpr int kRotaryPanel = kLatentPanels;

@@ -13,6 +13,11 @@ namespace latentia::detail::hopper {
 inline int block_rows(int unit_rows) { return std::min(unit_rows, kMostBlockRows); }
 inline int gang_blocks(int unit_rows) { return unit_rows / block_rows(unit_rows); }
 
+// With fewer rows memory is the limit, and the exact kernels are as fast.
+inline bool rounds_products(const Config& config, int unit_rows) {
+  return config.fp8_products && unit_rows >= kMostBlockRows;
+}
+
 inline WorkShape work_shape(const DeviceInfo& device, int rows) {
   const int partitions =
       std::clamp(device.multiprocessors / gang_blocks(rows), 1, WorkShape::kMaxPartitions);
@@ -47,6 +52,8 @@ KernelCode<Params> code_for(const Config& config, int unit_rows) {
   const int rows = block_rows(unit_rows);
   if constexpr (Params::kIsSparse) {
     if (config.cache_format == CacheFormat::fp8_v4) return fp8_v4_code(rows);
+  } else {
+    if (rounds_products(config, rows)) return rounded_code(config);
   }
   if (config.cache_format != CacheFormat::native) return fp8_code<Params>(config, rows);
   return rows <= kMostSwappedRows ? swapped_code<Params>(config, rows) : wide_code<Params>(config);
@@ -90,6 +97,9 @@ inline Refusal tile_limits(int rows, const Config& config, const DeviceInfo& dev
   if (config.batch_invariant && config.cache_format == CacheFormat::native &&
       rows <= kMostSwappedRows) {
     return "batch_invariant is set, and on a 16-bit cache it rounds unlike the larger tiles";
+  }
+  if (config.batch_invariant && config.fp8_products && !rounds_products(config, rows)) {
+    return "batch_invariant is set, and with fp8_products it rounds unlike the larger tiles";
   }
   return std::nullopt;
 }

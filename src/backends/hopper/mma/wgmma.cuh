@@ -62,6 +62,37 @@ class SharedOperand {
   std::uint32_t group_bytes_;
 };
 
+// e4m3 operands have panels of 64 values too. Their rows are 64 bytes, their groups of eight rows
+// are aligned to 512, and chunk c of row r is stored at chunk c ^ (r / 2 % 4).
+constexpr int kBytePanelGroup = 8 * kPanelColumns;
+constexpr int kBytePanelSteps = 2;
+
+__device__ constexpr std::uint32_t byte_swizzled(std::uint32_t row, std::uint32_t chunk) {
+  return row * kPanelColumns + (chunk ^ (row / 2 % 4)) * kChunkBytes;
+}
+
+// Such a panel, which is always summed along its rows.
+class ByteOperand {
+ public:
+  __device__ explicit ByteOperand(std::uint32_t address,
+                                  std::uint32_t group_bytes = kBytePanelGroup)
+      : wide_(address, kChunkBytes, group_bytes) {}
+
+  __device__ ByteOperand at(int panel, int step) const {
+    ByteOperand moved = *this;
+    moved.wide_ = wide_.offset(panel * kBytePanelGroup).step(step);
+    return moved;
+  }
+
+  // The two highest bits choose the swizzle: 1 for 128 bytes, and 2 for 64.
+  __device__ std::uint64_t descriptor() const {
+    return wide_.descriptor() ^ std::uint64_t{3} << 62;
+  }
+
+ private:
+  SharedOperand<Summed::along_rows> wide_;
+};
+
 // Put before a warpgroup's products whenever it has touched their registers.
 __device__ inline void begin_products() { asm volatile("wgmma.fence.sync.aligned;" ::: "memory"); }
 

@@ -66,8 +66,9 @@
 
 // multiply_e4m3() goes twice as far along the summed axis: a[64 x 32] * b[32 x N].
 #define LATENTIA_DEFINE_MULTIPLY_E4M3(columns, count, p0, p1, p2, p3, p4, p5)                     \
+  template <class Operand>                                                                        \
   __device__ inline void multiply_e4m3(float (&sums)[count], const std::uint32_t (&a)[4],         \
-                                       SharedOperand<Summed::along_rows> b, bool add) {           \
+                                       Operand b, bool add) {                                     \
     asm volatile("{ .reg .pred add; setp.ne.b32 add, " p5 ", 0;\n"                                \
                  "wgmma.mma_async.sync.aligned.m64n" #columns "k32.f32.e4m3.e4m3"                 \
                  " {" LATENTIA_NAMES_##count "}, {" p0 ", " p1 ", " p2 ", " p3 "}, " p4           \
@@ -90,6 +91,15 @@ LATENTIA_DEFINE_MULTIPLY_E4M3(16, 8, "%8", "%9", "%10", "%11", "%12", "%13")
 LATENTIA_DEFINE_MULTIPLY_E4M3(32, 16, "%16", "%17", "%18", "%19", "%20", "%21")
 LATENTIA_DEFINE_MULTIPLY_E4M3(64, 32, "%32", "%33", "%34", "%35", "%36", "%37")
 LATENTIA_DEFINE_MULTIPLY_E4M3(128, 64, "%64", "%65", "%66", "%67", "%68", "%69")
+
+__device__ inline void multiply_e4m3(float (&sums)[32], SharedOperand<Summed::along_rows> a,
+                                     ByteOperand b, bool add) {
+  asm volatile("{ .reg .pred add; setp.ne.b32 add, %34, 0;\n"
+               "wgmma.mma_async.sync.aligned.m64n64k32.f32.e4m3.e4m3"
+               " {" LATENTIA_NAMES_32 "}, %32, %33, add, 1, 1; }"
+               : LATENTIA_SUMS_32
+               : "l"(a.descriptor()), "l"(b.descriptor()), "r"(int{add}));
+}
 
 }  // namespace latentia::detail::hopper
 // clang-format on
