@@ -1,5 +1,5 @@
 cmake_minimum_required(VERSION 3.25)
-project(latentia VERSION 0.1.0 LANGUAGES CXX)
+project(latentia VERSION 0.2.0 LANGUAGES CXX)
 
 set(LATENTIA_CUDA AUTO CACHE STRING "Build the GPU back ends: ON, OFF, or AUTO (if nvcc is found)")
 set(LATENTIA_CUDA_ARCHITECTURES "80;89;90;100;120" CACHE STRING

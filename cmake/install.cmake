@@ -9,7 +9,8 @@ install(EXPORT latentia-targets NAMESPACE latentia:: DESTINATION ${package_dir})
 install(EXPORT latentia-shared-targets NAMESPACE latentia:: DESTINATION ${package_dir})
 configure_package_config_file(cmake/latentia-config.cmake.in latentia-config.cmake
                               INSTALL_DESTINATION ${package_dir})
-write_basic_package_version_file(latentia-config-version.cmake COMPATIBILITY SameMinorVersion)
+# A program written against one release works with every later one.
+write_basic_package_version_file(latentia-config-version.cmake COMPATIBILITY AnyNewerVersion)
 install(FILES ${PROJECT_BINARY_DIR}/latentia-config.cmake
               ${PROJECT_BINARY_DIR}/latentia-config-version.cmake DESTINATION ${package_dir})
 

@@ -26,7 +26,7 @@ typedef enum latentia_status {
 /* The message of this thread's last failed call. It stays valid until the next one fails. */
 LATENTIA_API const char* latentia_last_error(void);
 
-/* The library's version, such as "0.1.0". */
+/* The library's version, such as "0.2.0". */
 LATENTIA_API const char* latentia_version(void);
 
 /* Tensors */

@@ -22,7 +22,7 @@ from latentia._runtime.sizing import Budget, CacheSize, PoolSize, size_cache
 
 _old_pickles.register_moved_modules()
 
-__version__ = "0.1.0"
+__version__ = "0.2.0"
 
 __all__ = [
     "Attention",
