@@ -61,7 +61,8 @@ struct KernelReport {
   std::vector<CacheFormat> formats;
   std::vector<std::string> features;  ///< The config fields and arguments that it takes.
   int tile_rows = 0;                  ///< The rows that share one pass over the keys, or zero.
-  double error_bound = 0;             ///< On a request's relative error.
+
+  double error_bound = 0;  ///< On a request's relative error. FP8 products raise it.
 };
 
 /// One kernel's result in the self-check.

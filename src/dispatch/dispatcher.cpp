@@ -8,6 +8,20 @@
 #include "dispatch/tuning_table.hpp"
 
 namespace latentia::detail {
+namespace {
+
+// The option is only a permission, so a report says whether its kernel takes it up.
+void note_fp8_products(KernelReport& report) {
+  if (report.verdict == Verdict::unsupported) return;
+  if (std::ranges::count(report.features, name_of(Feature::fp8_products)) == 0) {
+    report.reason += "; it stays exact with fp8_products";
+    return;
+  }
+  report.reason += "; it runs FP8 products";
+  report.error_bound = kFp8ProductsErrorBound;
+}
+
+}  // namespace
 
 Dispatcher::Dispatcher(const Registry& registry, const Config& config, const DeviceInfo& device,
                        const Dispatch& dispatch)
@@ -103,7 +117,12 @@ void Dispatcher::bar(std::size_t index, const std::string& failure) {
 }
 
 std::vector<KernelReport> Dispatcher::report(Operation operation, const BatchShape& shape) const {
-  return slot(operation).pool.report(rows(operation, shape), measurement(operation, shape));
+  std::vector<KernelReport> reports =
+      slot(operation).pool.report(rows(operation, shape), measurement(operation, shape));
+  if (config_.fp8_products && operation == Operation::decode) {
+    for (KernelReport& report : reports) note_fp8_products(report);
+  }
+  return reports;
 }
 
 std::string Dispatcher::describe(const BatchShape& shape) const {

@@ -30,10 +30,11 @@ std::vector<Measurement> measurements_for(const std::vector<Measurement>& all, O
   std::vector<Measurement> found;
   if (config.batch_invariant) return found;
   std::ranges::copy_if(all, std::back_inserter(found), [&](const Measurement& measured) {
-    const bool same_cache =
-        measured.cache_format == config.cache_format && measured.page_size == config.page_size;
+    const bool same_setup = measured.cache_format == config.cache_format &&
+                            measured.page_size == config.page_size &&
+                            measured.fp8_products == config.fp8_products;
     return measured.operation == operation && measured.key_dim == key_dim &&
-           measured.value_dim == value_dim && (!decode || same_cache);
+           measured.value_dim == value_dim && (!decode || same_setup);
   });
   return found;
 }

@@ -24,6 +24,7 @@ struct Measurement {
   int page_size = 0;
   int rows = 0;  // heads * max_q_len
   int requests = 0;
+  bool fp8_products = false;
   // Each kernel's times over the same series of lengths, which the host does not know in a step.
   std::map<std::string, std::vector<double>, std::less<>> microseconds;
 
@@ -32,8 +33,8 @@ struct Measurement {
                                                std::string_view other) const;
 };
 
-// The measurements at this config's head sizes, cache format and page size. With batch_invariant
-// there are none, so that no table changes the bits.
+// The measurements at this config's head sizes, cache format, page size and fp8_products. With
+// batch_invariant there are none, so that no table changes the bits.
 std::vector<Measurement> measurements_for(const std::vector<Measurement>& all, Operation operation,
                                           const Config& config);
 

@@ -39,6 +39,7 @@ Measurement measurement_from(const json& row) {
     measured.page_size = positive_integer(row, "page_size");
     measured.rows = positive_integer(row, "rows");
     measured.requests = positive_integer(row, "requests");
+    measured.fp8_products = row.value("fp8_products", false);
   } else if (operation == "prefill") {
     measured.operation = Operation::prefill;
   } else {

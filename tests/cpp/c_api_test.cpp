@@ -198,6 +198,8 @@ TEST_F(CApi, BadArgumentsGiveAStatusAndAMessage) {
   latentia_attention* other = attention;
   expect_error(latentia_attention_create(&config, {7, 0}, nullptr, nullptr, &other), "type 7");
   EXPECT_EQ(other, nullptr);
+  config.fp8_products = true;
+  expect_error(latentia_attention_create(&config, kCpu, nullptr, nullptr, &other), "fp8_products");
   config.cache_format = "int4";
   expect_error(latentia_attention_create(&config, kCpu, nullptr, nullptr, &other), "'int4'");
   std::thread([] { EXPECT_STREQ(latentia_last_error(), ""); }).join();

@@ -13,6 +13,13 @@ TEST(Config, HeadsAndScaleAreRequired) {
   EXPECT_NO_THROW(validate({.heads = 16, .softmax_scale = 0.1}));
 }
 
+TEST(Config, Fp8ProductsNeedAnFp8Cache) {
+  Config config{.heads = 16, .softmax_scale = 0.1, .fp8_products = true};
+  EXPECT_THROW(validate(config), Error);
+  config.cache_format = CacheFormat::fp8;
+  EXPECT_NO_THROW(validate(config));
+}
+
 TEST(Config, RowBytesFollowTheFormat) {
   EXPECT_EQ(cache_row_bytes({}), 1152);
   EXPECT_EQ(cache_row_bytes({.dtype = DType::float32}), 2304);

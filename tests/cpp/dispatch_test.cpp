@@ -242,6 +242,39 @@ TEST(Table, NeverMovesABatchInvariantStepToAnotherBackEnd) {
   EXPECT_EQ(dispatcher.reachable(Operation::decode), (std::vector<std::size_t>{0, 1, 2}));
 }
 
+TEST(Table, KeepsTimesWithFp8ProductsApart) {
+  const Registry registry = tiled_registry();
+  const Dispatch dispatch = with_table({
+      R"("cache_format": "fp8", "rows": 16, "requests": 1,
+         "microseconds": {"hopper_decode_16": [2], "hopper_decode_32": [1]})",
+      R"("cache_format": "fp8", "fp8_products": true, "rows": 16, "requests": 1,
+         "microseconds": {"hopper_decode_16": [2], "hopper_decode_64": [1]})",
+  });
+  Config config = kConfig;
+  config.cache_format = CacheFormat::fp8;
+  for (const bool products : {false, true}) {
+    config.fp8_products = products;
+    const Dispatcher dispatcher(registry, config, registry.info({}), dispatch);
+    EXPECT_EQ(choice(registry, dispatcher, {}), products ? "hopper_decode_64" : "hopper_decode_32");
+  }
+}
+
+TEST(Reports, SayWhichKernelsRunFp8Products) {
+  Registry registry = tiled_registry();
+  registry.kernels[2].traits.features.insert(Feature::fp8_products);
+  Config config = kConfig;
+  config.cache_format = CacheFormat::fp8;
+  const auto reports = [&] {
+    return Dispatcher(registry, config, registry.info({}), {}).report(Operation::decode, {});
+  };
+  EXPECT_EQ(reports()[2].error_bound, kExactErrorBound);
+  config.fp8_products = true;
+  EXPECT_EQ(reports()[0].reason, "first by the rule; it stays exact with fp8_products");
+  EXPECT_EQ(reports()[0].error_bound, kExactErrorBound);
+  EXPECT_TRUE(reports()[2].reason.ends_with("; it runs FP8 products"));
+  EXPECT_EQ(reports()[2].error_bound, kFp8ProductsErrorBound);
+}
+
 TEST(Table, LeavesSparseAttentionToTheRule) {
   const Dispatch dispatch = with_table({
       R"("rows": 1024, "requests": 1, "microseconds": {"hopper_decode_16": [2], "portable_decode_32": [1]})",

@@ -104,6 +104,28 @@ TEST(SelfCheck, FindsADecodeKernelThatIgnoresAFeature) {
   EXPECT_PRED2(contains, failure(drop_a_lone_requests_key, invariant), "depend on its batch");
 }
 
+TEST(SelfCheck, AllowsTheErrorOfFp8ProductsOnlyWhereTheyAreDeclaredAndAskedFor) {
+  // A cache scale that is off by 0.4% stands for rounding, and one off by 10% for a mistake.
+  const SpoiledDecode::Spoil slightly = [](Batch&, DecodeArgs& args) {
+    *const_cast<float*>(args.cache.scale) *= 1.004F;
+  };
+  const SpoiledDecode::Spoil badly = [](Batch&, DecodeArgs& args) {
+    *const_cast<float*>(args.cache.scale) *= 1.1F;
+  };
+  const auto failure = [](SpoiledDecode::Spoil spoil, bool is_declared, bool is_asked_for) {
+    KernelEntry entry = spoiled<SpoiledDecode>(reference_entry(Operation::decode), spoil);
+    if (is_declared) entry.traits.features.insert(Feature::fp8_products);
+    Config config = kConfig;
+    config.cache_format = CacheFormat::fp8;
+    config.fp8_products = is_asked_for;
+    return failure_of(entry, config);
+  };
+  EXPECT_EQ(failure(slightly, true, true), "");
+  EXPECT_NE(failure(slightly, true, false), "");
+  EXPECT_NE(failure(slightly, false, true), "");
+  EXPECT_NE(failure(badly, true, true), "");
+}
+
 TEST(SelfCheck, FindsASparseKernelThatIgnoresAFeature) {
   for (const SpoiledSparse::Spoil spoil : std::initializer_list<SpoiledSparse::Spoil>{
            [](SparseArgs& args) { args.lists[0].indices.shape[1] -= 20; },

@@ -33,7 +33,7 @@ class KernelReport:
     tile_rows: int = 0
     """The rows that share one pass over the keys, or zero."""
     error_bound: float = 0.0
-    """On a request's relative error."""
+    """On a request's relative error. FP8 products raise it."""
 
 
 @dataclass(frozen=True)

@@ -8,9 +8,6 @@
 namespace latentia::detail::checking {
 namespace {
 
-constexpr double kLseAbsoluteError = 0.002;
-constexpr double kLseRelativeError = 0.0001;
-
 template <class Visit>
 void for_each_pair(const TensorView& got, const TensorView& exact, Visit visit) {
   const std::int64_t size = exact.shape[0] * exact.strides[0];
@@ -37,9 +34,10 @@ void require_within(double error, double bound) {
   if (error > bound) fail("its relative error is ", error, ", and the limit is ", bound);
 }
 
-void require_close_logs(const char* what, const TensorView& got, const TensorView& exact) {
-  for_each_pair(got, exact, [what](double left, double right) {
-    const double limit = kLseAbsoluteError + kLseRelativeError * std::abs(right);
+void require_close_logs(const char* what, const TensorView& got, const TensorView& exact,
+                        LseBound bound) {
+  for_each_pair(got, exact, [what, bound](double left, double right) {
+    const double limit = bound.absolute + bound.relative * std::abs(right);
     if (std::isinf(right) ? left == right : std::abs(left - right) <= limit) return;
     fail("it gave ", what, " of ", left, " for ", right);
   });

@@ -25,7 +25,17 @@ class RelativeError {
 
 void require_within(double error, double bound);
 
-// Holds two dense host tensors to the bound on an LSE. `what` names one of their values.
-void require_close_logs(const char* what, const TensorView& got, const TensorView& exact);
+// An LSE may be off by `absolute` + `relative` * |LSE|.
+struct LseBound {
+  double absolute;
+  double relative;
+};
+constexpr LseBound kExactLseBound{0.002, 0.0001};
+// For queries that are e4m3 values. FP8 tensor cores add a score's terms in less than float32.
+constexpr LseBound kFp8ScoresLseBound{0.02, 0.005};
+
+// Holds two dense host tensors to a bound on an LSE. `what` names one of their values.
+void require_close_logs(const char* what, const TensorView& got, const TensorView& exact,
+                        LseBound bound = kExactLseBound);
 
 }  // namespace latentia::detail::checking

@@ -213,6 +213,7 @@ FeatureSet call_features(const KernelTraits& traits) {
     switch (feature) {
       case Feature::batch_invariant:
       case Feature::rope_in_value:
+      case Feature::fp8_products:
       case Feature::shared_prefixes:  // It runs other code, and so has a trial of its own.
         break;
       case Feature::tree_mask:

@@ -9,6 +9,22 @@
 #include "base/message.hpp"
 
 namespace latentia::detail::checking {
+namespace {
+
+// Leaves a dense tensor's values with the significant bits of an e4m3.
+void round_significands(const TensorView& tensor) {
+  constexpr int kBits = 4;
+  const std::int64_t size = tensor.shape[0] * tensor.strides[0];
+  const TensorView values = dense_view(tensor.data, tensor.dtype, {}, {size});
+  for (std::int64_t index = 0; index < size; ++index) {
+    int exponent = 0;
+    const double fraction = std::frexp(reference::get(values, index), &exponent);
+    const double significand = std::round(std::ldexp(fraction, kBits));
+    reference::set(values, index, std::ldexp(significand, exponent - kBits));
+  }
+}
+
+}  // namespace
 
 Trial::Trial(const Config& config, std::vector<Request> requests, int padding, int width)
     : requests_(std::move(requests)),
@@ -41,6 +57,8 @@ TensorView Trial::queries(int width, int key_dim) {
                     request.logit_deviation / config_.softmax_scale / std::sqrt(key_dim));
     token += request.queries;
   }
+  // The error of rounding other queries would hide a kernel's mistakes, above all at large logits.
+  if (config_.fp8_products) round_significands(leading(q, token));
   return q;
 }
 
@@ -70,7 +88,8 @@ void Trial::judge(const KernelEntry& entry, const DeviceInfo& device, const Devi
                  DType::float32, requests);
   }
   const Result got = run(entry, device, ops, config_.dtype, requests);
-  require_close_logs("an LSE", got.lse, exact_->lse);
+  const bool rounds = runs_fp8_products(entry.traits, config_);
+  require_close_logs("an LSE", got.lse, exact_->lse, rounds ? kFp8ScoresLseBound : kExactLseBound);
   if (!std::isnan(reference::get(reference::at(exact_->max_logits, 0), 0))) {
     require_close_logs("a largest logit", got.max_logits, exact_->max_logits);
   }
@@ -83,7 +102,7 @@ void Trial::judge(const KernelEntry& entry, const DeviceInfo& device, const Devi
     }
     error = std::max(error, own.value());
   }
-  require_within(error, entry.traits.error_bound);
+  require_within(error, rounds ? kFp8WeightsErrorBound : entry.traits.error_bound);
   if (config_.batch_invariant) require_invariance(got, run(entry, device, ops, config_.dtype, 1));
 }
 

@@ -15,9 +15,9 @@ std::string_view name_of(Operation operation) {
 namespace detail {
 
 std::string_view name_of(Feature feature) {
-  constexpr std::array kNames{"batch_invariant", "tree_mask", "rope_in_value",
-                              "lengths",         "sinks",     "extra",
-                              "max_logits",      "empty_lse", "shared_prefixes"};
+  constexpr std::array kNames{"batch_invariant", "tree_mask",   "rope_in_value", "lengths",
+                              "sinks",           "extra",       "max_logits",    "empty_lse",
+                              "shared_prefixes", "fp8_products"};
   return kNames.at(static_cast<std::size_t>(feature));
 }
 

@@ -36,6 +36,7 @@ enum class Feature : std::uint8_t {
   max_logits,
   empty_lse,        // DecodeArgs::empty_lse may be +inf.
   shared_prefixes,  // Only a hint, so a kernel that lacks it is not refused.
+  fp8_products,     // Only a permission. A kernel that lacks it stays exact, and is not refused.
 };
 
 using FeatureSet = EnumSet<Feature>;
@@ -55,6 +56,11 @@ inline FeatureSet features_of(const IndexerConfig& /*config*/, Operation /*opera
 
 // Against float64 on the stored values: the norm of a request's error over that of its output.
 constexpr double kExactErrorBound = 0.005;
+// The same with FP8 products, over 16 rows or more. Rounding a query moves its logits in proportion
+// to their spread, so this holds for logits with a standard deviation of up to 3.5.
+constexpr double kFp8ProductsErrorBound = 0.125;
+// Queries that are e4m3 values lose nothing, which leaves the rounding of the weights.
+constexpr double kFp8WeightsErrorBound = 0.04;
 
 struct KernelTraits {
   std::string_view name;  // Unique within its operation.
@@ -65,6 +71,10 @@ struct KernelTraits {
   int tile_rows = 0;  // The rows that share one pass over the keys; zero if it has no such size.
   double error_bound = kExactErrorBound;
 };
+
+inline bool runs_fp8_products(const KernelTraits& traits, const Config& config) {
+  return config.fp8_products && traits.features.contains(Feature::fp8_products);
+}
 
 // Building a kernel loads its code. After that no call allocates or synchronises.
 class Kernel {
