@@ -267,6 +267,27 @@ def test_a_peer_gets_its_best_right_time_or_a_note(monkeypatch):
     assert "relative error" in str(failures["wrong"])
 
 
+def test_a_case_with_fp8_products_has_the_peers_of_the_one_without():
+    listed = {case.name: case for case in cases.select_cases(["fp8"], [], [])}
+    with_products = [case for case in listed.values() if case.fp8_products]
+    assert len(with_products) == 9
+    for case in (case for case in with_products if case.lengths != "trace"):
+        peers = cases.recorded_peers("NVIDIA H200", case, ())
+        assert peers == cases.recorded_peers("NVIDIA H200", listed[f"fp8-{case.base}"], ()) != {}
+    for shape in ("fp8_products=1", "operation=indexer,fp8_products=1"):
+        with pytest.raises(lt.Error, match="fp8_products needs operation=decode and cache=fp8"):
+            cases.parse_shape(shape)
+
+
+@pytest.mark.parametrize("device", DEVICES)
+def test_every_kernel_passes_the_check_with_fp8_products(device):
+    case = cases.parse_shape("batch=2,heads=64,q_len=2,kv_len=200,cache=fp8,fp8_products=1")
+    workload = workloads.make_workload(case, inputs.RandomPool(torch.device(device)))
+    assert workload.config.fp8_products
+    for kernel in workload.eligible_kernels():
+        assert 0 < workload.measure(kernel, repeats=1).error <= 0.04
+
+
 def test_a_variant_has_one_base_of_its_own_operation():
     variants = [case for case in cases.listed_cases() if case.base]
     assert len({case.name for case in variants}) == len(variants)

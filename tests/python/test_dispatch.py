@@ -203,6 +203,30 @@ def test_tune_writes_a_table_that_dispatch_follows(tune, device):
             assert losses[report.name] <= 1.02 * min(losses.values())
 
 
+def test_a_table_with_fp8_products_serves_only_configs_with_them(tune, device):
+    status, _, path = tune("--device", device, "--cache-format", "fp8", "--fp8-products")
+    assert status == 0
+    for products in (False, True):
+        config = lt.Config(heads=16, softmax_scale=0.1, cache_format="fp8", fp8_products=products)
+        reports = lt.explain(config, device, requests=2, tuning_table=path, operations=["decode"])
+        assert any(report.slowdown for report in reports) == products
+
+
+@pytest.mark.parametrize("name", ["explain", "check", "tune", "replay"])
+def test_fp8_products_need_an_fp8_cache_in_every_command(capsys, name):
+    status, text = command(capsys, name, "--fp8-products")
+    assert status == 2
+    assert "fp8_products is set, but cache_format is 'native'" in text
+
+
+def test_a_check_with_fp8_products_still_sweeps_the_other_formats(capsys, device):
+    arguments = ("--tensor-parallel", 16, "--device", device, "--all-options", "--json")
+    status, text = command(capsys, "check", "--cache-format", "fp8", "--fp8-products", *arguments)
+    assert status == 0
+    covered = {row["options"] for row in json.loads(text)["kernels"]}
+    assert {"fp8, fp8_products", "fp8", "native"} <= covered
+
+
 def test_tune_does_not_time_a_wrong_kernel(tune, monkeypatch):
     decode = lt.Attention.decode
 

@@ -91,6 +91,11 @@ def test_serves_from_an_fp8_cache(replay, device, form, cache_format, row_bytes)
     assert 0.02 < report["check"]["worst_cache_error"] < 0.04  # e4m3 rounds by 0.027 on average.
 
 
+def test_serves_with_fp8_products(replay, device):
+    status, report, _ = replay("--json", "--cache-format", "fp8", "--fp8-products", device=device)
+    assert (status, report["setup"]["fp8_products"], report["check"]["outputs"]) == (0, True, 4)
+
+
 SPARSE = {"index_head_dim": 128, "index_n_heads": 16, "index_topk": 24}
 
 

@@ -57,6 +57,7 @@ class Tuner:
             key_dim=config.latent_dim + config.rope_dim,
             value_dim=config.latent_dim,
             cache_format=config.cache_format,
+            **({"fp8_products": True} if config.fp8_products else {}),
             **dataclasses.asdict(shape),
         )
 

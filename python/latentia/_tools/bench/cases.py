@@ -14,7 +14,7 @@ _RECORDED_TRACE_KEYS = {32: 441_842, 64: 779_989, 128: 1_889_536}
 _MOST_ROWS = 2**27  # 144 GiB of cache in each input set.
 _SKEW = 128
 _SIZES = ("batch", "heads", "q_len", "kv_len", "page", "top_k", "window", "prefix", "prefixes")
-_FLAGS = ("causal", "tree", "invariant", "shared_prefixes")
+_FLAGS = ("causal", "tree", "invariant", "shared_prefixes", "fp8_products")
 _CHOICES = {
     "operation": ("decode", "prefill", "sparse", "indexer", "v4", "layer"),
     "lengths": ("same", "ramp", "skew", "trace"),
@@ -43,6 +43,7 @@ SUITES = (
 )
 
 _FEW_HEADS = ("tp8-bulk", "tp8-ragged", "kimi-tp8", "trace-tp8")
+_PRODUCTS = {"cache": "fp8", "fp8_products": True}
 _DECODE_GROUPS = ("bandwidth", "compute", "latency", "pages")
 # Cases with one thing changed, each timed against its base: the suite, the group, the prefix of the
 # names, the bases by name or group, and the change. No base is a prefill case, though some share a
@@ -52,6 +53,8 @@ _VARIANTS: tuple[tuple[str, str, str, Sequence[str], Mapping[str, Any]], ...] = 
     ("fp8", "fp8-block-bandwidth", "fp8-block", _FEW_HEADS, {"cache": "fp8_block"}),
     ("fp8", "fp8-compute", "fp8", ["compute"], {"cache": "fp8"}),
     ("fp8", "fp8-block-compute", "fp8-block", ["compute"], {"cache": "fp8_block"}),
+    ("fp8", "fp8-products-bandwidth", "fp8-products", _FEW_HEADS, _PRODUCTS),
+    ("fp8", "fp8-products-compute", "fp8-products", ["compute"], _PRODUCTS),
     ("tree", "tree", "tree", ["r1-tp8-mtp3", "chain"], {"tree": True}),
     ("invariant", "invariant", "invariant", _DECODE_GROUPS, {"invariant": True}),
     ("prefix", "prefix-unflagged", "unflagged", ["prefix"], {"shared_prefixes": False}),
@@ -84,6 +87,7 @@ class Case:
     prefixes: int = 1
     """How many different ones there are, each for an equal part of the batch."""
     shared_prefixes: bool = False
+    fp8_products: bool = False
     base: str = ""
     """The name of the listed case that this one varies."""
 
@@ -114,6 +118,7 @@ class Case:
         parts += [f"top{self.top_k}"] if self.top_k else ["unmasked"] * (not self.causal)
         parts += [f"window{self.window}"] * (self.window > 0)
         parts += [self.cache] * (self.cache != Case.cache)
+        parts += ["products"] * self.fp8_products
         parts += [f"{self.prefixes}x{self.prefix}"] * (self.prefix > 0)
         parts += ["shared"] * self.shared_prefixes
         parts += ["tree"] * self.tree + ["invariant"] * self.invariant
@@ -205,6 +210,8 @@ def parse_shape(text: str) -> Case:
     case = _case(own | fields)
     if operation == "layer" and not (case.causal and case.cache == "native"):
         raise Error("a layer is timed with causal=1 and cache=native only")
+    if case.fp8_products and (case.operation, case.cache) != ("decode", "fp8"):
+        raise Error("fp8_products needs operation=decode and cache=fp8")
     if case.tree and (case.operation != "decode" or not case.causal or case.q_len > 64):
         raise Error("a tree needs a causal decode with a q_len of at most 64")
     return case.named_by_shape()
@@ -225,8 +232,10 @@ def recorded_peers(device_name: str, case: Case, trace: Sequence[int]) -> dict[s
         sum(case.key_lengths(trace)) != _RECORDED_TRACE_KEYS.get(case.batch)
     ):
         return {}
+    # The peer's FP8 kernel always rounds, so it has one time for the case with and without that.
+    name = f"fp8-{case.base}" if case.fp8_products else case.name
     for row in _rows("peers.csv"):
         key = (row.pop("device"), row.pop("suite"), row.pop("name"))
-        if key == (device_name, case.suite, case.name):
+        if key == (device_name, case.suite, name):
             return {peer: float(text) for peer, text in row.items() if text}
     return {}

@@ -44,7 +44,8 @@ def measure_rates(pool: RandomPool) -> Rates:
 
 def floor_microseconds(workload: Workload, rates: Rates) -> float:
     case, tflops = workload.case, rates.tflops
-    if case.operation == "indexer" and case.cache == "fp8" and workload.device.type == "cuda":
+    is_fp8 = case.fp8_products or (case.operation == "indexer" and case.cache == "fp8")
+    if is_fp8 and workload.device.type == "cuda":
         tflops *= _FP8_SPEEDUP
     times = [workload.bytes_moved / rates.read_gb_per_s / 1e3, workload.flops / tflops / 1e6]
     if isinstance(workload, DecodeWorkload):

@@ -15,7 +15,13 @@ from latentia._tools.bench.cases import Case
 
 VERSION = 1
 # Version 1 has gained these fields, so an earlier file may lack them.
-_LATER_FIELDS = {"window": 0, "prefix": 0, "prefixes": 1, "shared_prefixes": False}
+_LATER_FIELDS = {
+    "window": 0,
+    "prefix": 0,
+    "prefixes": 1,
+    "shared_prefixes": False,
+    "fp8_products": False,
+}
 
 
 @dataclass(frozen=True)

@@ -9,6 +9,8 @@ import torch
 from torch import Tensor
 
 TOLERANCE = 0.005
+# FP8 products are checked on queries that are e4m3 values, where only the weights are rounded.
+FP8_WEIGHTS_TOLERANCE = 0.04
 
 
 class Mismatch(Exception):
@@ -63,10 +65,14 @@ def worst_error(kernel: str, out: Tensor, samples: Iterable[Sample], tolerance: 
     return worst
 
 
-def check_lse(kernel: str, lse: Tensor, samples: Iterable[Sample]) -> None:
+def check_lse(
+    kernel: str, lse: Tensor, samples: Iterable[Sample], fp8_products: bool = False
+) -> None:
+    # FP8 tensor cores add a score's terms in less than float32.
+    relative, absolute = (5e-3, 2e-2) if fp8_products else (1e-4, 2e-3)
     if lse.isnan().any():
         raise Mismatch(f"{kernel} left NaN in its LSE")
     for sample in samples:
         found = lse[sample.tokens, sample.heads].double()
-        if not torch.allclose(found, sample.lse, rtol=1e-4, atol=2e-3):
+        if not torch.allclose(found, sample.lse, rtol=relative, atol=absolute):
             raise Mismatch(f"{kernel} has a wrong LSE in request {sample.request}")

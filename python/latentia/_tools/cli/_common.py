@@ -94,6 +94,14 @@ def add_cache_format_argument(parser: argparse.ArgumentParser) -> None:
     )
 
 
+def add_fp8_products_argument(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument(
+        "--fp8-products",
+        action="store_true",
+        help="with --cache-format fp8, let decode round queries and weights to FP8",
+    )
+
+
 def add_device_argument(parser: argparse.ArgumentParser, or_chip: bool = False) -> None:
     group = parser.add_mutually_exclusive_group()
     group.add_argument("--device", help="cpu, cuda or cuda:N (default: a GPU if there is one)")

@@ -14,6 +14,7 @@ def add_layer_arguments(parser: argparse.ArgumentParser, or_chip: bool = False) 
     _common.add_model_arguments(parser)
     _common.add_dtype_argument(parser)
     _common.add_cache_format_argument(parser)
+    _common.add_fp8_products_argument(parser)
     _common.add_device_argument(parser, or_chip)
 
 
@@ -40,6 +41,7 @@ def layer_config(arguments: argparse.Namespace, **fields: Any) -> tuple[Model, C
     if arguments.dtype:
         fields["dtype"] = getattr(torch, arguments.dtype)
     fields["cache_format"] = arguments.cache_format
+    fields["fp8_products"] = arguments.fp8_products
     return model, model.config(arguments.tensor_parallel, **fields)
 
 
@@ -51,4 +53,5 @@ def dispatch_options(arguments: argparse.Namespace) -> dict[str, Any]:
 def describe(model: Model, config: Config, chip: str) -> str:
     dtype = str(config.dtype).removeprefix("torch.")
     cache = f"{config.cache_format} cache in pages of {config.page_size}"
-    return f"{model.name} on {chip}: {config.heads} heads, {dtype}, {cache}"
+    products = ", fp8_products" * config.fp8_products
+    return f"{model.name} on {chip}: {config.heads} heads, {dtype}, {cache}{products}"

@@ -38,11 +38,12 @@ def _other_configs(
     reports = explain(config, device, operations=OPERATIONS, **dispatch)
     formats = dict.fromkeys(name for report in reports for name in report.formats)
     features = {name for report in reports for name in report.features if hasattr(config, name)}
+    plain = dataclasses.replace(config, fp8_products=False)  # The other formats refuse it.
     for cache_format in formats:
         for names in [(), *((name,) for name in sorted(features))]:
             fields: dict[str, Any] = {"cache_format": cache_format, **dict.fromkeys(names, True)}
             try:
-                other = dataclasses.replace(config, **fields)
+                other = dataclasses.replace(plain, **fields)
                 Attention(other, device, **dispatch)
             except _core.Error:
                 continue  # No kernel takes this combination, and `latentia explain` says why.
@@ -61,7 +62,8 @@ def run(arguments: argparse.Namespace) -> int:
     start = time.perf_counter()
     checks: list[tuple[str, KernelCheck]] = []
     try:
-        checks += [(config.cache_format, check) for check in attention.self_check(list_all=True)]
+        own = config.cache_format + ", fp8_products" * config.fp8_products
+        checks += [(own, check) for check in attention.self_check(list_all=True)]
         for options, other in (
             _other_configs(config, device, dispatch) if arguments.all_options else ()
         ):

@@ -56,6 +56,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     _common.add_device_argument(parser)
     _common.add_dtype_argument(parser, "the model's on a GPU, float32 on the CPU")
     _common.add_cache_format_argument(parser)
+    _common.add_fp8_products_argument(parser)
     parser.add_argument(
         "--form",
         choices=("auto", "absorbed", "expanded"),
@@ -155,6 +156,7 @@ def _config(
     fields.setdefault(
         "max_batch", min(Config.max_batch, fields.get("max_tokens", Config.max_tokens))
     )
+    fields["fp8_products"] = arguments.fp8_products
     config = model.config(arguments.tensor_parallel, cache_format=arguments.cache_format, **fields)
     lengths = trace.cached_lengths()
     if min(lengths) > config.max_context:
@@ -175,9 +177,10 @@ def _report_skipped(skipped: list[tuple[int, str]]) -> None:
 def _print(report: dict[str, Any]) -> None:
     console = _common.stdout()
     setup, steps = report["setup"], report["steps"]
+    products = " with fp8_products" * setup["fp8_products"]
     console.print(
         f"{setup['model']}, {setup['heads']} heads, {setup['dtype']}, "
-        f"{setup['cache_format']} cache, on {setup['device']}"
+        f"{setup['cache_format']} cache{products}, on {setup['device']}"
     )
     console.print(report["scope"])
     for part in setup["left_out"]:

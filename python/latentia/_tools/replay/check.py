@@ -15,6 +15,8 @@ from latentia._tools.replay.reference import ReferenceLayer
 _TOLERANCES = {torch.bfloat16: 0.02, torch.float16: 0.005, torch.float32: 0.005}
 # The reference does not quantise. e4m3 moves a value by up to 1/16, as a key and as a value.
 _FP8_TOLERANCE = 2 / 16
+# FP8 products move a query's values as far.
+_FP8_PRODUCTS_ALLOWANCE = 1 / 16
 
 # A pick is wrong by the errors of two scores, each the worst among thousands.
 _PICK_TOLERANCE_FACTOR = 3
@@ -47,12 +49,16 @@ class Verdict:
     """How far the best key that was left out scores above the worst that was picked."""
 
 
-def tolerance_for(config: Config) -> float:
+def _cache_tolerance(config: Config) -> float:
     return _TOLERANCES[config.dtype] if config.cache_format == "native" else _FP8_TOLERANCE
 
 
+def tolerance_for(config: Config) -> float:
+    return _cache_tolerance(config) + _FP8_PRODUCTS_ALLOWANCE * config.fp8_products
+
+
 def pick_tolerance_for(config: Config) -> float:
-    return _PICK_TOLERANCE_FACTOR * tolerance_for(config)
+    return _PICK_TOLERANCE_FACTOR * _cache_tolerance(config)
 
 
 def take_sample(

@@ -270,6 +270,7 @@ class Replay:
             "heads": config.heads,
             "dtype": str(config.dtype).removeprefix("torch."),
             "cache_format": config.cache_format,
+            "fp8_products": config.fp8_products,
             "device": torch.cuda.get_device_name(device) if device.type == "cuda" else "cpu",
             "form": self._form,
             "kernels": sorted(filter(None, self._kernels)),

@@ -17,6 +17,7 @@ from latentia._tools.bench.cases import Case
 from latentia._tools.bench.inputs import RandomPool, count_sets
 from latentia._tools.bench.timing import DEFAULT_REPEATS, Call, time_calls
 from latentia._tools.bench.verify import (
+    FP8_WEIGHTS_TOLERANCE,
     TOLERANCE,
     Sample,
     check_lse,
@@ -126,6 +127,7 @@ class AttentionWorkload(Workload):
             page_size=case.page,
             cache_format=base.cache_format if case.cache == "native" else case.cache,
             batch_invariant=base.batch_invariant or case.invariant,
+            fp8_products=base.fp8_products or case.fp8_products,
             max_batch=max(base.max_batch, case.batch),
             max_tokens=max(base.max_tokens, self.tokens),
             max_context=max(base.max_context, *self.key_lengths),
@@ -208,6 +210,10 @@ class AttentionWorkload(Workload):
         return list(self._samples())
 
     def _check(self, kernel: str) -> float:
-        error = super()._check(kernel)
-        check_lse(kernel, self.lse[-1], self._expected)
+        rounds = self.config.fp8_products and any(
+            one.name == kernel and "fp8_products" in one.features for one in self._kernel_reports()
+        )
+        tolerance = FP8_WEIGHTS_TOLERANCE if rounds else TOLERANCE
+        error = self.check_output(kernel, self.out[-1], tolerance)
+        check_lse(kernel, self.lse[-1], self._expected, rounds)
         return error

@@ -52,6 +52,8 @@ class DecodeWorkload(AttentionWorkload):
                 self.scale = torch.tensor(_FP8_SCALE, device=self.device)
             cache = self._quantised(*pool.take(1, shapes[1:], config.dtype))
             (self.q,) = self._take(pool, shapes[:1], *sizes)
+            if config.fp8_products:  # The error of rounding them would hide a kernel's mistakes.
+                self.q = self.q.to(torch.float8_e4m3fn).to(config.dtype)
             self.cache = cache.repeat(len(self.q), 1, 1, 1)
         self.tree_mask = None
         if case.tree:
