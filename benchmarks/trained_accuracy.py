@@ -22,6 +22,7 @@ SETTINGS = {
     "`native`, float32": {"dtype": torch.float32},
     "`native`, bfloat16": {},
     "`fp8`": {"cache_format": "fp8"},
+    "`fp8` with `fp8_products`": {"cache_format": "fp8", "fp8_products": True},
     "`fp8_block`": {"cache_format": "fp8_block"},
 }
 
@@ -95,6 +96,8 @@ def main() -> None:
     for name, fields in SETTINGS.items():
         if fields.get("dtype") == torch.float32 and arguments.device != "cpu":
             continue  # The GPU kernels take 16-bit queries.
+        if fields.get("fp8_products") and arguments.device == "cpu":
+            continue  # The CPU stays exact, so the row would repeat that of fp8.
         config = lt.Config(
             heads=shape.num_attention_heads,
             softmax_scale=shape.head_dim**-0.5,

@@ -3,10 +3,11 @@
 import itertools
 import math
 import random
+import re
 
 import torch
 
-from . import formats, oracle
+from . import formats, oracle, support
 from .harness import NAN, int32, normal, poisoned, seeded
 
 
@@ -64,7 +65,12 @@ class Case:
         return self.out.clone(), self.lse.clone()
 
     def assert_right(self, exact=None, unspecified=()):
-        oracle.assert_right((self.out, self.lse), exact or self.exact(), self.q_indptr, unspecified)
+        got, exact = (self.out, self.lse), exact or self.exact()
+        oracle.assert_right(got, exact, self.q_indptr, unspecified, **self.limits())
+
+    def limits(self):
+        """Those that differ from an exact kernel's."""
+        return {}
 
     def verify(self):
         result = self.run()
@@ -116,13 +122,18 @@ class DecodeCase(AbsorbedCase):
         unused=NAN,
         tree=False,
         forks=None,
+        e4m3_queries=True,
     ):
         """`forks` maps a request to another and a number of keys, whose full pages it shares.
 
         They are applied in order, and with them the plan has `shared_prefixes`.
+        `e4m3_queries` applies to `fp8_products`, where such queries allow much tighter limits.
         """
         config = attention.config
         super().__init__(attention, q_lens, causal, padding, seed, logit_deviation)
+        self.logit_deviation, self.e4m3_queries = logit_deviation, e4m3_queries
+        if config.fp8_products and e4m3_queries:
+            self.q_latent, self.q_rope = map(formats.e4m3_precision, (self.q_latent, self.q_rope))
         self.max_q_len = max(q_lens, default=1)
         self.kv_lens = int32(kv_lens, self.device)
         masks = [
@@ -145,6 +156,21 @@ class DecodeCase(AbsorbedCase):
         page_fill = torch.zeros(len(pages) + 2, dtype=torch.int64).index_put((pages,), filled[used])
         tails = torch.arange(config.page_size) >= page_fill[:, None]
         self.cache = self.random_cache(tails, unused)
+
+    def runs_fp8_products(self):
+        kernel = self.attention.decode_kernel
+        return self.config.fp8_products and bool(re.fullmatch(support.ROUNDING, kernel))
+
+    def limits(self):
+        if not self.runs_fp8_products():
+            return {}
+        if self.e4m3_queries:
+            lse_tolerance = oracle.fp8_scores_tolerance(self.logit_deviation)
+            return {"limit": oracle.FP8_WEIGHTS_ERROR, "lse_tolerance": lse_tolerance}
+        return {
+            "limit": oracle.FP8_PRODUCTS_ERROR,
+            "lse_tolerance": oracle.FP8_PRODUCTS_LSE_TOLERANCE,
+        }
 
     def plan(self):
         step = (self.q_indptr, self.kv_lens, self.block_table, self.max_q_len, self.causal)

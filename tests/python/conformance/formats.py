@@ -33,6 +33,13 @@ def to_e4m3(values):
     return values.clamp(-LARGEST, LARGEST).to(torch.float8_e4m3fn).view(torch.uint8)
 
 
+def e4m3_precision(values):
+    """Rounded to four significant bits, at whatever exponent."""
+    wide = values.float()
+    unit = power_at_least(wide.abs().nan_to_num(1).clamp(min=2**-100)) / 16
+    return ((wide / unit).round() * unit).to(values.dtype)
+
+
 def power_at_least(values):
     """The least power of two that is no smaller. It takes no logarithm, which could round."""
     fraction, _ = values.frexp()

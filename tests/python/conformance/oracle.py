@@ -15,6 +15,10 @@ RELATIVE_ERROR = {torch.bfloat16: PROMISED_ERROR, torch.float16: 0.001, torch.fl
 # One row has fewer values to average over, but must not hide behind the request's others.
 ROW_ALLOWANCE = 4
 LSE_TOLERANCE = {"atol": 0.002, "rtol": 0.0001}
+# With FP8 products, for logits with a standard deviation of up to 3.5 and 16 rows or more.
+FP8_PRODUCTS_ERROR, FP8_PRODUCTS_LSE_TOLERANCE = 0.125, {"atol": 0.5, "rtol": 0}
+# The same for queries that are e4m3 values, at any number of rows.
+FP8_WEIGHTS_ERROR = 0.04
 SCORES_AT_ONCE = 2**26
 MAX_TREE_TOKENS = 64
 
@@ -120,7 +124,12 @@ def prefill(config, q, k_nope, k_rope, v, q_indptr, kv_indptr, causal):
     return out, lse
 
 
-def assert_right(got, exact, q_indptr, unspecified=(), limit=None):
+def fp8_scores_tolerance(logit_deviation):
+    """Of an LSE, for e4m3 queries. FP8 tensor cores add a score's terms in less than float32."""
+    return {"atol": 0.002 + 0.008 * logit_deviation, "rtol": 0.005}
+
+
+def assert_right(got, exact, q_indptr, unspecified=(), limit=None, lse_tolerance=LSE_TOLERANCE):
     """Rows without keys must be exactly (0, -inf). `unspecified` rows need only be written."""
     (out, lse), (exact_out, exact_lse) = got, exact
     assert (out.shape, lse.shape) == (exact_out.shape, exact_lse.shape)
@@ -141,7 +150,7 @@ def assert_right(got, exact, q_indptr, unspecified=(), limit=None):
     require_none(errors.isnan() | lse.isnan(), "hold NaN")
     errors[list(unspecified)] = 0
     lse[list(unspecified)] = exact_lse[list(unspecified)]
-    close = lse.isclose(exact_lse, **LSE_TOLERANCE)
+    close = lse.isclose(exact_lse, **lse_tolerance)
     require_none(~torch.where(exact_lse.isinf(), lse == exact_lse, close), "have a wrong LSE")
     require_none(errors > (ROW_ALLOWANCE * limit) ** 2 * norms, "have a wrong output")
     errors, norms = errors.sum(-1).tolist(), norms.sum(-1).tolist()

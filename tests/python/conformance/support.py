@@ -37,7 +37,8 @@ def has_v4_rows(config, formats):
 
 def hopper_rows(config, name):
     is_native = config.cache_format == "native"
-    if is_native and config.batch_invariant and name.endswith(("_16", "_32")):
+    tiles_round_apart = is_native or config.fp8_products
+    if tiles_round_apart and config.batch_invariant and name.endswith(("_16", "_32")):
         return False
     if config.rope_in_value:
         return has_v4_rows(config, ["native", "fp8_v4"]) and config.dtype == torch.bfloat16
@@ -83,11 +84,14 @@ class Row:
 
 HOPPER_DECODE, PORTABLE_DECODE = "hopper_decode_(16|32|64|128|192|256)", "portable_decode_(32|64)"
 STACKING = "hopper_decode_(16|32|64)"
+ROUNDING = "hopper_decode_(64|128|192|256)"
+WITH_STACKS, WITH_PRODUCTS = [*ALL_OF_DECODE, "shared_prefixes"], [*ALL_OF_DECODE, "fp8_products"]
 IN_PAIRS = "cpu_{}_(amx|avx512_bf16)".format
 IN_FLOATS = "cpu_{0}_(avx512|avx2|generic)|reference_{0}".format
 TABLE = [
-    Row(STACKING, "decode", ON_HOPPER, FORMATS, [*ALL_OF_DECODE, "shared_prefixes"], hopper_rows),
-    Row(HOPPER_DECODE, "decode", ON_HOPPER, FORMATS, ALL_OF_DECODE, hopper_rows),
+    Row("hopper_decode_64", "decode", ON_HOPPER, FORMATS, WITH_STACKS + WITH_PRODUCTS, hopper_rows),
+    Row(STACKING, "decode", ON_HOPPER, FORMATS, WITH_STACKS, hopper_rows),
+    Row(ROUNDING, "decode", ON_HOPPER, FORMATS, WITH_PRODUCTS, hopper_rows),
     Row(HOPPER_DECODE, "sparse", ON_HOPPER, SPARSE_FORMATS, ALL_OF_SPARSE, hopper_rows),
     Row("hopper_prefill", "prefill", ON_HOPPER, SPARSE_FORMATS, PLAIN, gpu_heads),
     Row("hopper_indexer", "indexer", ON_HOPPER, ["fp8"], [], hopper_index_keys),

@@ -132,8 +132,11 @@ def test_random_batches(decoder, data):
         "batch_invariant": data.draw(st.booleans()),
         "max_tokens": 100,
     }
+    if data.draw(st.integers(0, 3)) == 3:
+        # Few draws of sizes and format would reach the kernels that take this option up.
+        fields |= {"fp8_products": True, "cache_format": "fp8", "latent_dim": 512, "rope_dim": 64}
     if decoder.refusal(make_config(**fields)):
-        fields |= {"cache_format": "native", "dtype": torch.bfloat16}
+        fields |= {"cache_format": "native", "dtype": torch.bfloat16, "fp8_products": False}
     request = st.tuples(st.integers(0, 9), st.integers(0, decoder.size(5000, 200)))
     requests = data.draw(st.lists(request, min_size=1, max_size=decoder.size(10, 4)))
     assume(decoder.refusal(make_config(**fields)) is None)

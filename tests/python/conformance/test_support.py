@@ -49,6 +49,10 @@ def attention_configs():
         ({}, {"batch_invariant": True}, {"rope_in_value": True}),
     ):
         yield make_config(dtype=dtype, cache_format=cache_format, **sizes, **options)
+        if cache_format == "fp8":
+            yield make_config(
+                dtype=dtype, cache_format="fp8", fp8_products=True, **sizes, **options
+            )
 
 
 def indexer_configs():
