@@ -98,6 +98,8 @@ std::vector<KernelEntry> hopper_decode_entries() {
   for (KernelEntry& entry : entries) {
     if (hopper::stacks_rows(entry.traits.tile_rows))
       entry.traits.features.insert(Feature::shared_prefixes);
+    if (entry.traits.tile_rows >= hopper::kMostBlockRows)
+      entry.traits.features.insert(Feature::fp8_products);
   }
   return entries;
 }
