@@ -15,6 +15,20 @@ constexpr int kQuadLanes = 4;
 __device__ inline int quad_lane() { return thread_lane() % kQuadLanes; }
 __device__ inline int row_of_half(int half) { return thread_lane() / kQuadLanes + 8 * half; }
 
+// Transposes the 4 x 4 matrix that the lanes of a quad hold a row each of. The whole warp calls it.
+__device__ inline void transpose_in_quad(Fragment& row) {
+  const auto trade = [](std::uint32_t& first, std::uint32_t& second, int distance) {
+    const bool upper = (quad_lane() & distance) != 0;
+    const std::uint32_t received = __shfl_xor_sync(kAllLanes, upper ? first : second, distance);
+    first = upper ? received : first;
+    second = upper ? second : received;
+  };
+  trade(row[0], row[1], 1);
+  trade(row[2], row[3], 1);
+  trade(row[0], row[2], 2);
+  trade(row[1], row[3], 2);
+}
+
 // sums += left * right, for 16 x 16 times 16 x 8.
 template <class Element>
 __device__ inline void multiply_add(float (&sums)[4], const Fragment& left, std::uint32_t right_low,
@@ -64,17 +78,6 @@ struct Product {
     }
   }
 
-  // Masks the columns whose bits are clear.
-  __device__ void keep(int half, std::uint32_t columns) {
-    const std::uint32_t own = columns >> 2 * quad_lane();
-#pragma unroll
-    for (int index = 0; index < 2 * kChunks; ++index) {
-      if ((own >> (index / 2 * kChunkColumns + index % 2) & 1) == 0) {
-        sums[index / 2][2 * half + index % 2] = -kInfinity;
-      }
-    }
-  }
-
   __device__ void scale_columns(const float* factors) {
 #pragma unroll
     for (int chunk = 0; chunk < kChunks; ++chunk) {
@@ -84,16 +87,6 @@ struct Product {
       for (int index = 0; index < 4; ++index)
         sums[chunk][index] *= index % 2 == 0 ? pair.x : pair.y;
     }
-  }
-
-  // A copy of the 16 columns from `column` on.
-  [[nodiscard]] __device__ Product<Element, kSquare> square(int column) const {
-    Product<Element, kSquare> part;
-#pragma unroll
-    for (int index = 0; index < 8; ++index) {
-      part.sums[index / 4][index % 4] = sums[column / kChunkColumns + index / 4][index % 4];
-    }
-    return part;
   }
 
   [[nodiscard]] __device__ std::uint32_t rounded_pair(int half, int chunk) const {
@@ -115,10 +108,7 @@ struct Product {
       Fragment pairs;
 #pragma unroll
       for (int index = 0; index < 4; ++index) pairs[index] = rounded_pair(half, first + index);
-      trade(pairs[0], pairs[1], 1);
-      trade(pairs[2], pairs[3], 1);
-      trade(pairs[0], pairs[2], 2);
-      trade(pairs[1], pairs[3], 2);
+      transpose_in_quad(pairs);
       if (valid) row[first + quad_lane()] = {pairs[0], pairs[1], pairs[2], pairs[3]};
     }
   }
@@ -129,15 +119,6 @@ struct Product {
       reinterpret_cast<float2*>(row)[chunk * kQuadLanes + quad_lane()] = {
           sums[chunk][2 * half], sums[chunk][2 * half + 1]};
     }
-  }
-
- private:
-  // Transposes the 2 x 2 matrix that two lanes, `distance` apart, hold a row each of.
-  __device__ static void trade(std::uint32_t& first, std::uint32_t& second, int distance) {
-    const bool upper = (quad_lane() & distance) != 0;
-    const std::uint32_t received = __shfl_xor_sync(kAllLanes, upper ? first : second, distance);
-    first = upper ? received : first;
-    second = upper ? second : received;
   }
 };
 
@@ -182,22 +163,13 @@ struct RunningSoftmax {
   // Call before finish(), with the number of calls to weigh().
   __device__ void complete(int steps, OwnStash& stash) { stash.fold(steps, true, each_sum()); }
 
-  // In powers of two.
-  [[nodiscard]] __device__ float maximum(int half) const { return largest[half] + Range::kBias; }
-
   // Divides a row's output by its mass, and returns its LSE.
   __device__ float finish(int half) {
-    return finish(half, [](float /*lse*/) { return 1.0F; });
-  }
-
-  // The same, and the output is multiplied by `factor_of(lse)`.
-  template <class FactorOf>
-  __device__ float finish(int half, FactorOf factor_of) {
     float total = mass[half];
     total += __shfl_xor_sync(kAllLanes, total, 1);
     total += __shfl_xor_sync(kAllLanes, total, 2);
     const float lse = log_sum(largest[half], total);
-    multiply_output(half, factor_of(lse) * reciprocal_or_zero(total));
+    multiply_output(half, reciprocal_or_zero(total));
     return lse;
   }
 

@@ -15,16 +15,39 @@ namespace {
 
 using Function = void (*)(PortableDecodeParams);
 
-struct Variant {
-  int latent, rope;
+constexpr int kExchangeBytes = sizeof(TeamExchange<kDecodeKeys>);
+constexpr int kStaticSharedBytes = 256;     // An upper bound.
+constexpr int kReservedSharedBytes = 1024;  // CUDA's own, for each block.
+
+struct Functions {
   Function bfloat16, float16;
 };
 
+struct Variant {
+  int latent, rope;
+  int stage_bytes;
+  int fp8_bytes;  // For all that the loader holds of an FP8 cache.
+  Functions native, fp8;
+};
+
+template <int kLatent, int kRope, bool kIsFp8>
+constexpr Functions kFunctions{decode_kernel<__nv_bfloat16, kLatent, kRope, kIsFp8>,
+                               decode_kernel<__half, kLatent, kRope, kIsFp8>};
+
 template <int kLatent, int kRope>
 constexpr Variant variant() {
-  static_assert(decode_shared_bytes(kLatent + kRope, kMostDecodeRows) <= kSharedBytesLimit);
-  return {kLatent, kRope, decode_kernel<__nv_bfloat16, kLatent, kRope>,
-          decode_kernel<__half, kLatent, kRope>};
+  using Stages = KeyStages<kLatent, kRope>;
+  constexpr int kStageBytes = Stages::KeyTile::kBytes;
+  constexpr int kLeastBytes = sizeof(Lookups) + kFewestStages * kStageBytes;
+  static_assert(sizeof(Stages) <= kLeastBytes);
+  static_assert(kLeastBytes + kMostTeams * kExchangeBytes + kStaticSharedBytes <=
+                kSharedBytesLimit);
+  return {kLatent,
+          kRope,
+          kStageBytes,
+          sizeof(Stages),
+          kFunctions<kLatent, kRope, false>,
+          kFunctions<kLatent, kRope, true>};
 }
 
 const Variant* find_variant(const Config& config) {
@@ -57,41 +80,79 @@ Refusal limits(const Config& config, const DeviceInfo& device) {
                  "); it must be (512, 64), (256, 64), (256, 32) or (512, 0)");
 }
 
-std::size_t shared_bytes(const Config& config, int rows) {
-  return decode_shared_bytes(config.latent_dim + config.rope_dim, rows);
-}
+// How units of some number of rows are fitted into a device's shared memory.
+struct Layout {
+  DecodeSchedule schedule;
+  int blocks_per_multiprocessor;
+
+  Layout(const Config& config, const DeviceInfo& device, int rows) {
+    const Variant& variant = *find_variant(config);
+    const bool is_native = config.cache_format == CacheFormat::native;
+    const int teams = std::min(rows, kBlockRows) / kTeamRows;
+    const auto key_bytes = [&](int stages) {
+      return is_native ? int{sizeof(Lookups)} + stages * variant.stage_bytes : variant.fp8_bytes;
+    };
+    const auto fits = [&](int blocks, int stages) {
+      const std::size_t bytes =
+          key_bytes(stages) + teams * kExchangeBytes + kStaticSharedBytes + kReservedSharedBytes;
+      return blocks * bytes <= device.shared_bytes_per_block + kReservedSharedBytes;
+    };
+    // A multiprocessor's registers hold two teams.
+    blocks_per_multiprocessor = teams == 1 && fits(2, kFewestStages) ? 2 : 1;
+    int stages = kFewestStages;
+    while (is_native && stages < kMostStages && fits(blocks_per_multiprocessor, stages + 1)) {
+      ++stages;
+    }
+    const bool is_staggered = teams == kMostTeams && stages > kFewestStages;
+    schedule = {.teams = teams,
+                .stages = stages,
+                .key_bytes = key_bytes(stages),
+                .is_staggered = is_staggered,
+                .first_loading_team = is_staggered && stages < kMostStages ? 1 : 0,
+                .loads_after_scores = is_staggered};
+  }
+
+  [[nodiscard]] std::size_t shared_bytes() const {
+    return schedule.key_bytes + schedule.teams * kExchangeBytes;
+  }
+};
+
+int gang_blocks(int rows) { return ceil_div(rows, kBlockRows); }
 
 WorkShape work_shape(const Config& config, const DeviceInfo& device, int rows) {
-  constexpr std::size_t kReservedSharedBytes = 1024;  // CUDA's own, for each block.
   constexpr int kPieceCost = 2;
-  const bool two_fit =
-      rows == kFewestDecodeRows &&
-      2 * shared_bytes(config, rows) + kReservedSharedBytes <= device.shared_bytes_per_block;
-  return {
-      .unit_rows = rows,
-      .partitions = std::min((two_fit ? 2 : 1) * device.multiprocessors, WorkShape::kMaxPartitions),
-      .key_quantum = kDecodeKeys,
-      .piece_cost = kPieceCost};
+  const Layout layout(config, device, rows);
+  const int blocks = layout.blocks_per_multiprocessor * device.multiprocessors;
+  return {.unit_rows = rows,
+          .partitions = std::clamp(blocks / gang_blocks(rows), 1, WorkShape::kMaxPartitions),
+          .key_quantum = kDecodeKeys,
+          .piece_cost = kPieceCost};
 }
 
 class Launcher {
  public:
-  Launcher(const KernelContext& context, const WorkShape& work)
-      : shape_{.blocks = static_cast<unsigned>(work.partitions),
-               .threads = decode_threads(work.unit_rows),
-               .shared_bytes = shared_bytes(context.config, work.unit_rows),
-               .start_early = can_start_early(context.device)} {
+  Launcher(const KernelContext& context, const WorkShape& work) {
+    const Layout layout(context.config, context.device, work.unit_rows);
+    schedule_ = layout.schedule;
+    shape_ = {.blocks = dim3(gang_blocks(work.unit_rows), work.partitions),
+              .threads = static_cast<unsigned>(schedule_.teams * kTeamThreads),
+              .shared_bytes = layout.shared_bytes(),
+              .start_early = can_start_early(context.device)};
     const Variant& variant = *find_variant(context.config);
-    kernel_ = context.config.dtype == DType::bfloat16 ? variant.bfloat16 : variant.float16;
-    // Both row counts launch the same function, which has one limit.
-    load_kernel(kernel_, shared_bytes(context.config, kMostDecodeRows));
+    const Functions& functions =
+        context.config.cache_format == CacheFormat::native ? variant.native : variant.fp8;
+    kernel_ = context.config.dtype == DType::bfloat16 ? functions.bfloat16 : functions.float16;
+    // Every layout launches the same function, which has one limit.
+    load_kernel(kernel_, context.device.shared_bytes_per_block - kStaticSharedBytes);
   }
 
-  void run(const PortableDecodeParams& params, Stream stream) const {
+  void run(PortableDecodeParams params, Stream stream) const {
+    params.schedule = schedule_;
     launch(kernel_, shape_, params, stream);
   }
 
  private:
+  DecodeSchedule schedule_;
   LaunchShape shape_;
   Function kernel_;
 };
@@ -172,6 +233,8 @@ std::vector<KernelEntry> portable_decode_entries() {
   using namespace gpu::portable;
   return {entry<PortableDecode>("portable_decode_32", 32),
           entry<PortableDecode>("portable_decode_64", 64),
+          entry<PortableDecode>("portable_decode_128", 128),
+          entry<PortableDecode>("portable_decode_192", 192),
           entry<PortableSparse>("portable_decode_32", 32),
           entry<PortableSparse>("portable_decode_64", 64)};
 }

@@ -1,7 +1,7 @@
 // Bringing decode's keys from the cache into shared memory, 32 at a time.
 //
-// A native cache is copied straight into two tiles that take turns. An FP8 cache is copied as it is
-// into the second tile's room, and widened from there into the first.
+// A native cache is copied straight into a ring of tiles. An FP8 cache is copied as it is into the
+// second tile's room, and widened from there into the first.
 //
 // Widening is exact: it applies only the power of two in a scale. The mantissa, from 1 to 2, is
 // left for the products' float32 side.
@@ -9,6 +9,7 @@
 
 #include "backends/cuda/cache/cache_row.cuh"
 #include "backends/cuda/decode_params.cuh"
+#include "backends/portable/decode_schedule.hpp"
 #include "backends/portable/tile.cuh"
 
 namespace latentia::detail::gpu::portable {
@@ -31,6 +32,7 @@ struct PortableDecodeParams {
   PagedWork paged;
   ListedWork listed;
   bool is_sparse;
+  DecodeSchedule schedule;
 };
 
 // DeepSeek-V4's rows are attended as a latent of 512 without a rotary part.
@@ -39,6 +41,13 @@ constexpr CacheLayout kV4Layout{format_of(CacheFormat::fp8_v4), DType::bfloat16,
 constexpr bool takes_v4(int latent, int rope) {
   return latent == kV4Layout.latent.values + kV4Layout.rope.values && rope == 0;
 }
+
+struct alignas(kPanelRowBytes) Lookups {
+  // Each thread's next entry of the block table or the list.
+  int entries[kMostTeams * kTeamWarps * kWarpThreads];
+  // Whether each key exists, in a ring that spans a batch of tiles and all those in flight.
+  bool presence[16 * kDecodeKeys];
+};
 
 template <int kLatent, int kRope>
 struct alignas(kPanelRowBytes) KeyStages {
@@ -56,63 +65,78 @@ struct alignas(kPanelRowBytes) KeyStages {
   struct Fp8 {
     std::byte rows[kDecodeKeys][kStoredRowBytes];
     float mantissas[kScales][kDecodeKeys];
-    float ratios[kScales][kDecodeKeys];  // Of each mantissa to the next, or to 1 after the last.
   };
-  static_assert(sizeof(Fp8) <= KeyTile::kBytes);
+  static_assert(sizeof(Fp8) % kPanelRowBytes == 0);
 
+  Lookups lookups;
   std::byte first[KeyTile::kBytes];
-  union {
-    std::byte second[KeyTile::kBytes];
-    Fp8 fp8;
-  };
+  Fp8 fp8;  // A native cache has its further tiles from here on.
 
   [[nodiscard]] __device__ KeyTile tile(int stage) const {
     return KeyTile(shared_address(first) + stage * KeyTile::kBytes);
   }
 };
 
-// Lane l of every warp finds a tile's key l, and eight threads copy each row. The table is read one
-// tile ahead, so that a copy never waits for its address.
-template <class Element, int kLatent, int kRope>
+// Each loading warp copies the same four or eight rows of every tile, with eight threads to a row.
+// Its lanes find those rows for a batch of eight or four tiles at once. The table is read one batch
+// ahead, so that a copy never waits for its address. Tiles count from the piece's first.
+template <class Element, int kLatent, int kRope, bool kIsFp8>
 class KeyLoader {
   using Stages = KeyStages<kLatent, kRope>;
+  static_assert(kMostStages <= 4, "The stages must not span more than a batch.");
 
  public:
-  __device__ KeyLoader(const PortableDecodeParams& params, const Piece& piece, Stages& stages)
+  __device__ KeyLoader(const PortableDecodeParams& params, const Piece& piece, Stages& stages,
+                       int warp, int tiles)
       : source_(params),
         params_(params.decode),
         piece_(piece),
         stages_(stages),
-        entry_(entry_of(piece.key_begin + thread_lane())) {}
+        warp_rows_(params.schedule.rows_per_loading_warp()),
+        first_row_((warp - params.schedule.first_loading_team * kTeamWarps) * warp_rows_),
+        tiles_(first_row_ >= 0 ? tiles : 0) {}
 
-  // Returns a bit for each key that exists. The others become zeros: a zero weight would not clear
-  // a stale NaN.
-  __device__ std::uint32_t copy(int stage, int first_key) {
-    const int key = first_key + thread_lane();
-    const StoredToken own = find(key);
-#pragma unroll 1
-    for (int first_row = warp_index() * kWarpRows; first_row < kDecodeKeys;
-         first_row += block_rows()) {
-      const int row = first_row + thread_lane() / kRowThreads;
-      const std::byte* source = pointer_of_lane(own.row, row);
-      if (params_.products.format == CacheFormat::native) {
-        stages_.tile(stage).template copy_row<0, kLatent + kRope>(
-            row, reinterpret_cast<const Chunk*>(source), source != nullptr);
-      } else if (params_.products.format == CacheFormat::fp8) {
-        copy_stored<kLatent + kRope>(row, source, source != nullptr);
-      } else if (is_v4()) {
-        copy_stored<kV4RowBytes, sizeof(HalfChunk)>(row, source, source != nullptr);
-      } else {
-        copy_stored<Stages::kBlockRowBytes>(row, source, source != nullptr);
+  // The result is for find_first_rows(), and nothing waits for it until then.
+  [[nodiscard]] __device__ int first_entry() const {
+    const int key = own_key(0);
+    return tiles_ > 0 && key < piece_.key_end ? __ldg(entry_place(key)) : -1;
+  }
+
+  __device__ void find_first_rows(int entry) {
+    if (tiles_ > 0) find_batch(own_key(0), entry);
+  }
+
+  // Must be called for each tile from the fifth on, between copying the tile before and copying it.
+  // The copies of the fourth tile before it must have arrived.
+  __device__ void find_rows(int tile) {
+    if (first_lane(tile) != 0 || tile >= tiles_) return;
+    const int key = own_key(tile);
+    find_batch(key, key < piece_.key_end ? stages_.lookups.entries[threadIdx.x] : -1);
+  }
+
+  // Starts this warp's share of a tile as one group of copies, which is empty past the piece's end.
+  // Keys that do not exist become zeros: a zero weight would not clear a stale NaN.
+  __device__ void copy(int stage, int tile) const {
+    if (tile < tiles_) {
+      const int quarter = thread_lane() / kRowThreads;
+      const int lane = first_lane(tile) + quarter;
+      const std::byte* first = pointer_of_lane(own_.row, lane);
+      const std::byte* second = pointer_of_lane(own_.row, lane + kPassRows);
+      copy_row(stage, first_row_ + quarter, first);
+      if (is_two_passes()) copy_row(stage, first_row_ + quarter + kPassRows, second);
+      const unsigned own_row = thread_lane() - first_lane(tile);
+      if (is_v4() && own_row < warp_rows_) {
+        copy_async_narrow<kExponentGroup>(
+            shared_address(stages_.fp8.rows[first_row_ + own_row]) + kV4RowBytes, own_.scales,
+            own_.row != nullptr);
       }
     }
-    if (is_v4() && warp_index() == 0) {
-      copy_async_narrow<kExponentGroup>(
-          shared_address(stages_.fp8.rows[thread_lane()]) + kV4RowBytes, own.scales,
-          own.row != nullptr);
-    }
-    entry_ = entry_of(key + kDecodeKeys);
-    return __ballot_sync(kAllLanes, own.row != nullptr);
+    commit_copies();
+  }
+
+  // Whether key l of a tile that has arrived exists, in lane l.
+  [[nodiscard]] __device__ bool is_present(int tile) const {
+    return presence(tile * kDecodeKeys + thread_lane());
   }
 
   // Turns the FP8 rows that have arrived into stage 0.
@@ -151,35 +175,73 @@ class KeyLoader {
         }
       }
       if (has_blocks && thread < Stages::kScales) {
-        const float mantissa = mantissa_of(scales[thread]);
-        const float next = thread + 1 < Stages::kScales ? mantissa_of(scales[thread + 1]) : 1;
-        stages_.fp8.mantissas[thread][row] = mantissa;
-        stages_.fp8.ratios[thread][row] = __fdividef(mantissa, next);
+        stages_.fp8.mantissas[thread][row] = mantissa_of(scales[thread]);
       }
     }
   }
 
  private:
-  static constexpr int kWarpRows = kWarpThreads / kRowThreads;
+  static constexpr int kPassRows = kWarpThreads / kRowThreads;
 
   __device__ static int block_rows() { return static_cast<int>(blockDim.x / kRowThreads); }
 
   static constexpr int kV4RowBytes = kV4Layout.row_bytes;
 
   __device__ bool is_v4() const {
-    return takes_v4(kLatent, kRope) && params_.products.format == CacheFormat::fp8_v4;
+    return kIsFp8 && takes_v4(kLatent, kRope) && params_.products.format == CacheFormat::fp8_v4;
   }
 
-  __device__ int entry_of(int key) const {
-    return source_.is_sparse ? source_.listed.keys.slot_of(piece_, key)
-                             : source_.paged.keys.table_entry(piece_, key);
+  __device__ bool is_two_passes() const { return warp_rows_ > kPassRows; }
+
+  // The lane that finds this warp's first row of a tile.
+  __device__ int first_lane(unsigned tile) const { return tile * warp_rows_ % kWarpThreads; }
+
+  // The key that this lane finds in the batch that starts with `tile`.
+  __device__ int own_key(int tile) const {
+    const int lane = static_cast<int>(lane_index());
+    const int later = is_two_passes() ? lane / (2 * kPassRows) : lane / kPassRows;
+    return piece_.key_begin + (tile + later) * kDecodeKeys + first_row_ + (lane & (warp_rows_ - 1));
   }
 
-  __device__ StoredToken find(int key) const {
-    if (source_.is_sparse) {
-      return source_.listed.keys.find(ListedKeys::list_of(piece_, key), entry_, piece_.request);
+  __device__ bool& presence(unsigned index) const {
+    return stages_.lookups.presence[index % sizeof(Lookups::presence)];
+  }
+
+  __device__ void copy_row(int stage, int row, const std::byte* source) const {
+    const bool valid = source != nullptr;
+    if constexpr (!kIsFp8) {
+      stages_.tile(stage).template copy_row<0, kLatent + kRope>(
+          row, reinterpret_cast<const Chunk*>(source), valid);
+    } else if (params_.products.format == CacheFormat::fp8) {
+      copy_stored<kLatent + kRope>(row, source, valid);
+    } else if (is_v4()) {
+      copy_stored<kV4RowBytes, sizeof(HalfChunk)>(row, source, valid);
+    } else {
+      copy_stored<Stages::kBlockRowBytes>(row, source, valid);
     }
-    const KeyPlace place = source_.paged.keys.place(piece_, key, entry_);
+  }
+
+  __device__ const std::int32_t* entry_place(int key) const {
+    return source_.is_sparse ? source_.listed.keys.entry_place(piece_, key)
+                             : source_.paged.keys.entry_place(piece_, key);
+  }
+
+  // The next entry comes by cp.async, since ptxas would wait for a plain load within a tile.
+  __device__ void find_batch(int key, int entry) {
+    own_ = find(key, entry);
+    presence(key - piece_.key_begin) = own_.row != nullptr;
+    const int next_key = key + (is_two_passes() ? 4 : 8) * kDecodeKeys;
+    if (next_key < piece_.key_end) {
+      copy_async_narrow<sizeof(int)>(shared_address(stages_.lookups.entries + threadIdx.x),
+                                     entry_place(next_key), true);
+    }
+  }
+
+  __device__ StoredToken find(int key, int entry) const {
+    if (source_.is_sparse) {
+      return source_.listed.keys.find(ListedKeys::list_of(piece_, key), entry, piece_.request);
+    }
+    const KeyPlace place = source_.paged.keys.place(piece_, key, entry);
     if (place.page < 0) return {};
     return {const_cast<std::byte*>(source_.paged.keys.key_row(place))};
   }
@@ -229,7 +291,10 @@ class KeyLoader {
   const DecodeParams& params_;
   const Piece& piece_;
   Stages& stages_;
-  int entry_;
+  const int warp_rows_;
+  const int first_row_;
+  const int tiles_;  // Zero if this warp loads none.
+  StoredToken own_{};
 };
 
 }  // namespace latentia::detail::gpu::portable

@@ -24,6 +24,12 @@ __device__ inline int warp_index() {
   return warp_uniform(static_cast<int>(threadIdx.x / kWarpThreads));
 }
 
+// Keeps an address in a register. Otherwise ptxas works it out again at each use, in a chain of
+// instructions that a warp alone on its scheduler must wait for.
+__device__ inline std::uint32_t pinned(std::uint32_t address) {
+  return __shfl_sync(kAllLanes, address, thread_lane());
+}
+
 constexpr int tile_bytes(int rows, int columns) {
   return ceil_div(columns, kPanelColumns) * rows * kPanelRowBytes;
 }
@@ -39,6 +45,17 @@ class Tile {
   template <bool kTranspose>
   struct Reader {
     std::uint32_t lane_address;
+
+    // The same corner in a later tile of an array.
+    [[nodiscard]] __device__ Reader in_tile(int index) const {
+      return {lane_address + index * kBytes};
+    }
+
+    // Moves the corner from one column, which starts a panel, to another.
+    [[nodiscard]] __device__ Reader moved(unsigned from, unsigned to) const {
+      return {(lane_address ^ (to % kPanelColumns * 2)) +
+              (to / kPanelColumns - from / kPanelColumns) * kPanelBytes};
+    }
 
     // `column` must share no bit with the corner's, as the two are joined by exclusive or.
     __device__ void load(Fragment& fragment, int row, int column) const {
@@ -93,6 +110,16 @@ class Tile {
 
   std::uint32_t start_;
 };
+
+// Closes a group of this thread's copies, which may be empty.
+__device__ inline void commit_copies() { asm volatile("cp.async.commit_group;" ::: "memory"); }
+
+// Waits for all of this thread's groups of copies but the latest `pending`, which is at most 2.
+__device__ inline void wait_for_copies(int pending) {
+  asm volatile("cp.async.wait_group 2;" ::: "memory");
+  if (pending < 2) asm volatile("cp.async.wait_group 1;" ::: "memory");
+  if (pending < 1) asm volatile("cp.async.wait_group 0;" ::: "memory");
+}
 
 // Returns once every copy that the block has started can be read, and every warp has finished with
 // what it was reading.

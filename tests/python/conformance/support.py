@@ -82,7 +82,8 @@ class Row:
     takes: Callable = any_sizes
 
 
-HOPPER_DECODE, PORTABLE_DECODE = "hopper_decode_(16|32|64|128|192|256)", "portable_decode_(32|64)"
+HOPPER_DECODE = "hopper_decode_(16|32|64|128|192|256)"
+PORTABLE_DECODE, PORTABLE_SPARSE = "portable_decode_(32|64|128|192)", "portable_decode_(32|64)"
 STACKING = "hopper_decode_(16|32|64)"
 ROUNDING = "hopper_decode_(64|128|192|256)"
 WITH_STACKS, WITH_PRODUCTS = [*ALL_OF_DECODE, "shared_prefixes"], [*ALL_OF_DECODE, "fp8_products"]
@@ -96,7 +97,7 @@ TABLE = [
     Row("hopper_prefill", "prefill", ON_HOPPER, SPARSE_FORMATS, PLAIN, gpu_heads),
     Row("hopper_indexer", "indexer", ON_HOPPER, ["fp8"], [], hopper_index_keys),
     Row(PORTABLE_DECODE, "decode", FROM_AMPERE, FORMATS, ALL_OF_DECODE, portable_rows),
-    Row(PORTABLE_DECODE, "sparse", FROM_AMPERE, SPARSE_FORMATS, ALL_OF_SPARSE, portable_rows),
+    Row(PORTABLE_SPARSE, "sparse", FROM_AMPERE, SPARSE_FORMATS, ALL_OF_SPARSE, portable_rows),
     Row("portable_prefill", "prefill", FROM_AMPERE, SPARSE_FORMATS, PLAIN, gpu_heads),
     Row("portable_indexer", "indexer", FROM_AMPERE, INDEXER_FORMATS, [], portable_index_keys),
     Row(IN_PAIRS("decode"), "decode", ON_CPU, ["native"], ALL_OF_DECODE, bfloat16_only),

@@ -56,12 +56,16 @@ struct ListedKeys {
 
   __device__ static int list_of(const Piece& piece, int key) { return key >= piece.second_list; }
 
+  __device__ const std::int32_t* entry_place(const Piece& piece, int key) const {
+    const int list = list_of(piece, key);
+    return lists[list].indices + piece.request * lists[list].stride +
+           (list == 0 ? key : key - piece.second_list);
+  }
+
   // Finding a key takes two steps, so that the first can be taken early.
   __device__ int slot_of(const Piece& piece, int key) const {
     if (key >= piece.key_end) return -1;
-    const int list = list_of(piece, key);
-    return __ldg(lists[list].indices + piece.request * lists[list].stride +
-                 (list == 0 ? key : key - piece.second_list));
+    return __ldg(entry_place(piece, key));
   }
 
   // Reports a slot that lies past the end of its cache.

@@ -20,9 +20,13 @@ struct PagedKeys {
   Divisor page_size;
   int pages;
 
+  __device__ const std::int32_t* entry_place(const Piece& piece, int key) const {
+    return piece.table + page_size.quotient(key);
+  }
+
   // Finding a key takes two steps, so that the first can be taken early.
   __device__ int table_entry(const Piece& piece, int key) const {
-    return key < piece.key_end ? __ldg(piece.table + page_size.quotient(key)) : -1;
+    return key < piece.key_end ? __ldg(entry_place(piece, key)) : -1;
   }
 
   // Reports a page that lies outside the cache.
