@@ -141,7 +141,10 @@ class DecodeWarp {
 #pragma unroll
     for (int index = 0; index < kLoads; ++index) {
       if (index + kLoadsAhead < kLoads) load(index + kLoadsAhead);
-      if (index + kLoadsAhead == kSteps) load_weights(1);
+      if (index + kLoadsAhead == kSteps) {
+        load_weights(1);
+        keep_order();  // Otherwise ptxas starts so many loads early that it spills.
+      }
 #pragma unroll
       for (int square = 0; square < kTeamSquares; ++square) {
         output_[square].add(index % kSteps * kSquare, weights[index / kSteps][square],
