@@ -5,6 +5,7 @@ of its own, and both get the same prompts.
 """
 
 import argparse
+import contextlib
 import importlib.metadata
 import json
 import multiprocessing
@@ -32,6 +33,8 @@ FP8_WEIGHTS = {
     "activation_scheme": "dynamic",
     "weight_block_size": [128, 128],
 }
+# Of the large models' 256 experts in a layer, one GPU of eight holds this many.
+LOCAL_EXPERTS = 32
 # Fields that are left out have transformers' defaults, which are V3.2's and V4-Flash's own.
 MODELS: dict[str, dict[str, Any]] = {
     "deepseek-v2-lite": {
@@ -62,6 +65,7 @@ MODELS: dict[str, dict[str, Any]] = {
         "model_type": "deepseek_v32",
         "architectures": ["DeepseekV32ForCausalLM"],
         "num_hidden_layers": 4,
+        "n_routed_experts": LOCAL_EXPERTS,
         "first_k_dense_replace": 1,
         "moe_layer_freq": 1,
         "topk_method": "noaux_tc",
@@ -75,6 +79,7 @@ MODELS: dict[str, dict[str, Any]] = {
         "model_type": "deepseek_v4",
         "architectures": ["DeepseekV4ForCausalLM"],
         "num_hidden_layers": 7,
+        "n_routed_experts": LOCAL_EXPERTS,
         "compress_ratios": [0, 4, 128, 4, 128, 4, 128],
         "topk_method": "noaux_tc",
         "expert_dtype": "fp4",
@@ -198,28 +203,37 @@ def measure(engine: Vllm | Sglang, prompts: Prompts, new_tokens: int) -> dict[st
     return summarise(arrivals) | {"cached_tokens": min(cached)}
 
 
-def run_engine(folder: str, sizes: argparse.Namespace, options: dict[str, Any]) -> Runs:
-    vocabulary = range(json.loads(Path(folder, "config.json").read_text())["vocab_size"])
-    lengths = {workload: prompt_lengths(workload, sizes) for workload in sizes.workloads}
-    longest = max(shared + max(own) for shared, own in lengths.values())
+def start_engine(folder: str, sizes: argparse.Namespace, options: dict[str, Any]) -> Vllm | Sglang:
+    lengths = [prompt_lengths(workload, sizes) for workload in sizes.workloads]
+    longest = max(shared + max(own) for shared, own in lengths)
     # SGLang keeps a few places of the context length for itself.
-    engine = ENGINES[sizes.engine](folder, sizes.batch, longest + sizes.new_tokens + 8, options)
+    return ENGINES[sizes.engine](folder, sizes.batch, longest + sizes.new_tokens + 8, options)
+
+
+def run_workload(
+    engine: Vllm | Sglang, workload: str, sizes: argparse.Namespace, vocabulary: int, repeat: int
+) -> dict[str, float]:
+    shared, own = prompt_lengths(workload, sizes)
+    # Each repeat has new tokens, or the engine would find the last prompts in its cache.
+    draw, tokens = random.Random(f"{workload} {repeat}"), range(vocabulary)
+    prefix = draw.choices(tokens, k=shared)
+    warm, *prompts = (prefix + draw.choices(tokens, k=n) for n in [1, *own])
+    if shared:
+        list(engine.stream([warm], 1))
+    result = measure(engine, prompts, sizes.new_tokens)
+    if shared and not result["cached_tokens"]:
+        raise RuntimeError("the engine did not reuse the prefix from its cache")
+    return result
+
+
+def run_engine(folder: str, sizes: argparse.Namespace, options: dict[str, Any]) -> Runs:
+    vocabulary = json.loads(Path(folder, "config.json").read_text())["vocab_size"]
     runs: Runs = {}
-    try:
-        for workload, (shared, own) in lengths.items():
-            draw, results = random.Random(workload), []
-            for _ in range(1 + sizes.repeats):
-                # New tokens each time, or the engine would find the last prompts in its cache.
-                prefix = draw.choices(vocabulary, k=shared)
-                warm, *prompts = (prefix + draw.choices(vocabulary, k=n) for n in [1, *own])
-                if shared:
-                    list(engine.stream([warm], 1))
-                results.append(measure(engine, prompts, sizes.new_tokens))
-                if shared and not results[-1]["cached_tokens"]:
-                    raise RuntimeError("the engine did not reuse the prefix from its cache")
+    with contextlib.closing(start_engine(folder, sizes, options)) as engine:
+        for workload in sizes.workloads:
+            repeats = range(1 + sizes.repeats)
+            results = [run_workload(engine, workload, sizes, vocabulary, n) for n in repeats]
             runs[workload] = results[1:]  # The first compiles kernels.
-    finally:
-        engine.close()
     return runs
 
 
@@ -244,7 +258,7 @@ def parse_arguments() -> argparse.Namespace:
     add("engine", choices=ENGINES)
     add("--model", default="deepseek-v2-lite", help=f"{', '.join(MODELS)}, or a config's folder")
     add("--workloads", nargs="+", choices=WORKLOADS, default=list(WORKLOADS), help="which to run")
-    add("--long-tokens", type=positive_int, default=65536, help="the long request's prompt")
+    add("--long-tokens", type=positive_int, default=128000, help="the long request's prompt")
     add("--batch", type=positive_int, default=64, help="the requests of the other two workloads")
     add("--mean-tokens", type=positive_int, default=4096, help="the ragged batch's mean prompt")
     add("--prefix-tokens", type=positive_int, default=16384, help="the shared prefix")
