@@ -157,6 +157,7 @@ class LatentiaMetadataBuilder(MLACommonMetadataBuilder):
         q_indptr, table = query_start_loc_device, block_table_tensor
         # max_query_len counts the step's prompts too, which would choose a wider kernel.
         max_q_len = int(query_start_loc_cpu.diff().max())
+        shares_pages = self._shares_pages and len(table) > 1
 
         def plan() -> None:
             if self._context_parallel and dcp_tot_seq_lens_device is not None:
@@ -165,7 +166,7 @@ class LatentiaMetadataBuilder(MLACommonMetadataBuilder):
                 )
             else:
                 self.attention.plan(
-                    q_indptr, seq_lens_device, table, max_q_len, shared_prefixes=self._shares_pages
+                    q_indptr, seq_lens_device, table, max_q_len, shared_prefixes=shares_pages
                 )
 
         return LatentiaDecodeMetadata(
