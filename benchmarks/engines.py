@@ -150,7 +150,7 @@ class Sglang:
         self._engine.shutdown()
 
 
-ENGINES = {"vllm": Vllm, "sglang": Sglang}
+ENGINES: dict[str, type[Vllm | Sglang]] = {"vllm": Vllm, "sglang": Sglang}
 SELECTING_LATENTIA: dict[str, dict[str, Any]] = {
     "vllm": {"attention_config": {"backend": "CUSTOM", "mla_prefill_backend": "CUSTOM"}},
     "sglang": {"attention_backend": "latentia"},
