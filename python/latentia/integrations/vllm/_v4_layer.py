@@ -3,11 +3,14 @@
 They rotate, compress, write all the caches, select and attend. The caches and pages are vLLM's.
 """
 
+import functools
+from collections.abc import Callable
 from typing import Any
 from unittest import mock
 
 from torch import Tensor, nn
 from typing_extensions import override
+from vllm import envs
 from vllm.compilation.breakable_cudagraph import eager_break_during_capture
 from vllm.config import VllmConfig, get_current_vllm_config
 from vllm.forward_context import get_forward_context
@@ -15,6 +18,7 @@ from vllm.model_executor.layers.linear import MergedColumnParallelLinear
 from vllm.models.deepseek_v4 import compressor as vllm_compressor
 from vllm.models.deepseek_v4.attention import DeepseekV4Indexer, DeepseekV4IndexerCache
 from vllm.models.deepseek_v4.nvidia.flashmla import DeepseekV4FlashMLAAttention
+from vllm.utils.multi_stream_utils import execute_in_parallel
 
 from latentia._core import Error
 from latentia._ops.compressor import Compressor, rotate
@@ -32,6 +36,8 @@ from latentia.integrations.vllm._v4_step import (
     WindowBackend,
     shared_kernels,
 )
+
+Task = Callable[[], Any]
 
 
 class StateCache(vllm_compressor.CompressorStateCache):
@@ -140,18 +146,24 @@ class V4Layer(DeepseekV4FlashMLAAttention):
         positions: Tensor,
         o_padded: Tensor,
     ) -> None:
-        q = self._wq_b_proj(qr, qr_scale).unflatten(1, (self.n_local_heads, self.head_dim))
-        rotate(q, positions, norm_epsilon=self.eps, **self._rotation())
-        rotate(kv[:, None], positions, **self._rotation())
-        index_q = None
-        if self.indexer is not None and indexer_weights is not None:
-            index_q = self.indexer._wq_b_proj(qr, qr_scale).unflatten(1, (self.indexer.n_head, -1))
-            rotate(index_q, positions, **self._rotation())
+        def queries(owner: Any, heads: int, **norm: Any) -> Tensor:
+            q: Tensor = owner._wq_b_proj(qr, qr_scale).unflatten(1, (heads, -1))
+            rotate(q, positions, **norm, **self._rotation())
+            return q
+
+        def index_inputs() -> tuple[Tensor, Tensor]:
+            assert indexer_weights is not None
             # The model scales all scores by a positive constant, which changes no pick.
-            indexer_weights = indexer_weights.float()
-        self._store_and_attend(
-            q, kv, kv_score, index_q, indexer_weights, indexer_kv_score, o_padded
+            return queries(self.indexer, self.indexer.n_head), indexer_weights.float()
+
+        q, index, _ = self._side_by_side(
+            len(kv),
+            lambda: queries(self, self.n_local_heads, norm_epsilon=self.eps),
+            None if self.indexer is None else index_inputs,
+            lambda: rotate(kv[:, None], positions, **self._rotation()),
         )
+        index_q, index_weights = index or (None, None)
+        self._store_and_attend(q, kv, kv_score, index_q, index_weights, indexer_kv_score, o_padded)
 
     @eager_break_during_capture  # type: ignore[untyped-decorator]
     def _store_and_attend(
@@ -177,22 +189,36 @@ class V4Layer(DeepseekV4FlashMLAAttention):
             self.swa_cache_layer.kv_cache,
         )
         latent, rope = row[tokens].split_with_sizes(parts, 1)
-        kernels.attention.append(window_cache, latent, rope, step.common.slot_mapping[tokens])
-
+        slots = step.common.slot_mapping[tokens]
+        # Layers share the lists of slots, so these are filled before the streams part.
+        tasks: list[Task] = [lambda: kernels.attention.append(window_cache, latent, rope, slots)]
         extra = None
         if self.compressor is not None:
             rows = kernels.rows(steps[self.prefix], self.compress_ratio)
-            self._compress(kernels.row_compressor, self.compressor, self.kv_cache, projected, rows)
+            compressor = kernels.row_compressor
+            tasks.append(
+                self._compression(compressor, self.compressor, self.kv_cache, projected, rows)
+            )
             extra = self.kv_cache, rows.slots, rows.lengths
         if self.indexer is not None:
             keys = self.indexer.k_cache
             if len({steps[each.prefix].batch[2].data_ptr() for each in (self, keys)}) > 1:
                 raise Error("the indexer's slots serve attention too, so both must share pages")
-            weights = self.indexer.compressor
-            self._compress(kernels.key_compressor, weights, keys.kv_cache, index_projected, rows)
-            kernels.indexer.select(
-                index_q[tokens], index_weights[tokens], keys.kv_cache, slots=True, out=rows.slots
+            compress_keys = self._compression(
+                kernels.key_compressor,
+                self.indexer.compressor,
+                keys.kv_cache,
+                index_projected,
+                rows,
             )
+
+            def select() -> None:
+                compress_keys()
+                inputs = index_q[tokens], index_weights[tokens], keys.kv_cache
+                kernels.indexer.select(*inputs, slots=True, out=rows.slots)
+
+            tasks.append(select)
+        self._side_by_side(len(latent), *reversed(tasks))  # The longest keeps this stream.
 
         window = kernels.window(step)
         q_latent, q_rope = q[tokens].split_with_sizes(parts, 2)
@@ -207,11 +233,22 @@ class V4Layer(DeepseekV4FlashMLAAttention):
             extra=extra,
         )
 
-    def _compress(
+    def _side_by_side(self, tokens: int, first: Task, *others: Task | None) -> list[Any]:
+        """Runs the tasks on vLLM's spare streams, unless the step fills the GPU by itself."""
+        start, *done = self.ln_events[: 1 + len(others)]
+        streams = self.aux_stream_list and self.aux_stream_list[: len(others)]
+        is_small = tokens <= envs.VLLM_MULTI_STREAM_GEMM_TOKEN_THRESHOLD
+        result, results = execute_in_parallel(
+            first, list(others), start, done, streams or None, enable=is_small
+        )
+        return [result, *results]
+
+    def _compression(
         self, compressor: Compressor, weights: Any, cache: Tensor, projected: Tensor, rows: Lists
-    ) -> None:
+    ) -> Task:
         state, places = weights.state_cache, self.kernels.places
-        compressor.compress(
+        return functools.partial(
+            compressor.compress,
             cache,
             state.kv_cache,
             *projected[: len(places)].chunk(2, 1),
