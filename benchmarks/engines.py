@@ -279,8 +279,8 @@ def parse_arguments() -> argparse.Namespace:
         parser.error(
             f"--model is {arguments.model}: not one of {list(MODELS)}, nor a config's folder"
         )
-    if arguments.new_tokens < 3:
-        parser.error("--new-tokens must be at least 3")
+    if arguments.new_tokens < 4:
+        parser.error("--new-tokens must be at least 4")
     return arguments
 
 
