@@ -35,7 +35,7 @@ class ListUnion {
 
   // Short lists get small blocks, so that more of them are resident at once.
   static int threads(unsigned entries) {
-    return std::clamp<int>(std::bit_floor(entries / 8), kWarpThreads, kMostThreads);
+    return std::clamp<int>(std::bit_floor(entries / 4), kWarpThreads, kMostThreads);
   }
 
   // The table, then a name and a byte of tokens for each entry.

@@ -25,6 +25,7 @@ struct ListedDecodeParams {
   const int* united_lengths;
   int united_stride;
   bool has_aligned_rows;  // To 16 bytes.
+  bool reads_once;        // Whether L2 may drop the keys first.
 
   static constexpr int cluster_blocks = 1;
 };
@@ -175,8 +176,8 @@ class ListedLoader : Producer<Shared> {
     Barrier& filled = shared_.notes.ring.filled[keys_.slot];
     const KeyTile tile = shared_.key_tile(keys_.slot);
     const int first = warp_ * kWarpKeys;
-    // The tokens of a prompt choose many of the same keys.
-    const CachePolicy policy = CachePolicy::reused();
+    const CachePolicy policy = !KeyTile::kIsNative && params_.reads_once ? CachePolicy::read_once()
+                                                                         : CachePolicy::reused();
     int bulk_bytes = 0;
     // FP8 rows are not swizzled, so TMA can take them one by one.
     if constexpr (!KeyTile::kIsNative) {

@@ -119,19 +119,24 @@ class ListedAttention {
   }
 
   ListedAttention(const KernelContext& context, int rows)
-      : planner_(context, work_shape(context.device, rows), context.config.heads),
-        kernel_(code_for<ListedParams>(context.config, rows), work_shape(context.device, rows)) {}
+      : shape_(work_shape(context.device, rows)),
+        planner_(context, shape_, context.config.heads),
+        kernel_(code_for<ListedParams>(context.config, rows), shape_) {}
 
   void attend(const SparseArgs& args, Stream stream) const {
     const auto [decode, work] = planner_.params(args);
+    // Tokens choose many of the same keys. In a single round all of them want those at once.
+    const bool reads_once = decode.output.tokens <= shape_.partitions;
     kernel_.run({.decode = decode,
                  .work = work,
-                 .has_aligned_rows = std::ranges::all_of(args.lists, has_aligned_rows)},
+                 .has_aligned_rows = std::ranges::all_of(args.lists, has_aligned_rows),
+                 .reads_once = reads_once},
                 stream);
     planner_.finish(decode, work.plan, stream);
   }
 
  private:
+  WorkShape shape_;
   SparsePlanner planner_;
   TileKernel<ListedParams> kernel_;
 };
