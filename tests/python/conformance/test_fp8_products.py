@@ -61,6 +61,17 @@ def test_a_ragged_batch_with_garbage_past_its_lengths(decoder, mask, dtype):
         assert_same_bits(DecodeCase(attention, *step, **options, unused=garbage).verify(), zeroed)
 
 
+def test_a_score_whose_terms_all_share_a_sign(decoder):
+    """A query that equals a key is the worst case for tensor cores that truncate as they add."""
+    case = DecodeCase(attention_of(decoder, 64), [1], [200])
+    key = stored_row(case, 150).view(torch.float8_e4m3fn).to(case.q_latent.dtype) / 32
+    case.q_latent[:], case.q_rope[:] = key[:512], key[512:]
+    case.run()
+    out, lse = case.exact()
+    torch.testing.assert_close(case.lse.double(), lse, rtol=0.02, atol=0)
+    assert (case.out - out).norm() <= oracle.PROMISED_ERROR * out.norm()
+
+
 def test_steps_without_keys_or_tokens(decoder):
     attention = attention_of(decoder)
     DecodeCase(attention, [1, 2], [0, 0]).verify()

@@ -68,8 +68,8 @@ def worst_error(kernel: str, out: Tensor, samples: Iterable[Sample], tolerance: 
 def check_lse(
     kernel: str, lse: Tensor, samples: Iterable[Sample], fp8_products: bool = False
 ) -> None:
-    # FP8 tensor cores add a score's terms in less than float32.
-    relative, absolute = (5e-3, 2e-2) if fp8_products else (1e-4, 2e-3)
+    # FP8 tensor cores truncate as they add, which shrinks a score whose terms share a sign.
+    relative, absolute = (2e-2, 2e-2) if fp8_products else (1e-4, 2e-3)
     if lse.isnan().any():
         raise Mismatch(f"{kernel} left NaN in its LSE")
     for sample in samples:
