@@ -21,9 +21,10 @@ DTYPES = [torch.bfloat16, torch.float16]
 HALF_WEIGHTS = [*((name, torch.bfloat16) for name in FP8_FORMATS), ("native", torch.float16)]
 
 
-def make_dominant(config, q_rope, k_rope, values, *, place, logit, value):
-    """One key gets a logit that far above the others, through the first rotary channel."""
-    key, channel = int(place * len(k_rope)), 7.68  # Every cache format holds this closely.
+def make_dominant(config, q_rope, k_rope, values, *, place, logit, value, count=1):
+    """Some keys get a logit that far above the others, through the first rotary channel."""
+    first, channel = int(place * len(k_rope)), 7.68  # Every cache format holds this closely.
+    key = slice(first, first + count)
     k_rope[:, 0] = 0
     k_rope[key, 0] = channel
     q_rope[..., 0] = logit / (channel * config.softmax_scale)
@@ -123,9 +124,11 @@ def test_logits_that_fall_far_and_rise_again(decoder, cache_format, dtype, logit
     assert_within_the_bound(case, case.exact())
 
 
-def test_a_sink_flushes_only_the_keys_near_it(decoder):
-    """In float16 these weights are zero beside the sink's. They make up 6% of the output."""
-    sink = {"keys": decoder.size(2**19, 512), "place": 0, "logit": 20.5, "value": 0.01}
+@pytest.mark.parametrize(("count", "logit"), [(1, 20.5), (8, 18.5)])
+def test_sinks_flush_only_the_keys_near_them(decoder, count, logit):
+    """In float16 the other weights can be zero beside the sinks'. They make up 6% of the output."""
+    keys = decoder.size(2**19, 512)
+    sink = {"keys": keys, "place": 0, "logit": logit, "value": 0.01, "count": count}
     verify_in_one_piece(decoder, {"cache_format": "fp8"}, **sink)
 
 

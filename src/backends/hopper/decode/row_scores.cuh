@@ -16,7 +16,8 @@ __device__ inline void hide_keys(RowScores& scores, int half, KeySet visible) {
   }
 }
 
-__device__ inline float highest_of(const RowScores& scores, int half) {
+// Among this thread's keys.
+__device__ inline float own_highest(const RowScores& scores, int half) {
   float even = scores[half * 2];
   float odd = scores[half * 2 + 1];
 #pragma unroll
@@ -24,9 +25,16 @@ __device__ inline float highest_of(const RowScores& scores, int half) {
     even = fmaxf(even, scores[i + half * 2]);
     odd = fmaxf(odd, scores[i + half * 2 + 1]);
   }
-  float highest = fmaxf(even, odd);
-  highest = fmaxf(highest, __shfl_xor_sync(kAllLanes, highest, 1));
-  return fmaxf(highest, __shfl_xor_sync(kAllLanes, highest, 2));
+  return fmaxf(even, odd);
+}
+
+__device__ inline float quad_max(float value) {
+  value = fmaxf(value, __shfl_xor_sync(kAllLanes, value, 1));
+  return fmaxf(value, __shfl_xor_sync(kAllLanes, value, 2));
+}
+
+__device__ inline float highest_of(const RowScores& scores, int half) {
+  return quad_max(own_highest(scores, half));
 }
 
 __device__ inline float quad_sum(float value) {

@@ -43,7 +43,7 @@ class SwappedSoftmax {
     float4 peaks[kIsSparse ? kRows : 1];    // Likewise, over the whole piece, for max_logits.
     RowState rows[kWarpgroupWarps][kRows];  // A copy for each warp saves a barrier.
     KeySet visible[kRows];
-    float levels[kWarpgroupWarps][Range::kRestarts ? kRows : 1];  // The highest references so far.
+    float levels[kWarpgroupWarps][Range::kAdapts ? kRows : 1];  // The highest references so far.
     typename ValueScaler::Scratch value_scaler;
   };
 
@@ -61,7 +61,7 @@ class SwappedSoftmax {
       if constexpr (!Products::kScalesRows)
         state.scale = params.products.scale_log2 * Products::kScoreUnit;
       state.maximum = kLowestMaximum;
-      if constexpr (Range::kRestarts)
+      if constexpr (Range::kAdapts)
         scratch_.levels[warp_][(base + lane_index()) % kRows] = kLowestMaximum;
     }
     __syncwarp();
@@ -110,7 +110,7 @@ class SwappedSoftmax {
       write_weights(scores, sums, weights, panel);
     }
     if (wants_maxima()) find_highest(scores, scratch_.peaks, has_begun());
-    done_keys_ = Range::kRestarts ? done_keys_ + kTileKeys : 1;
+    done_keys_ = Range::kAdapts ? done_keys_ + kTileKeys : 1;
     weights.rescales = rescales;
     Layout::for_rows([&](int slot, int /*row*/) { totals_[slot] += sums[slot]; });
   }
@@ -206,11 +206,13 @@ class SwappedSoftmax {
     for (int base = 0; base < kRows; base += kWarpThreads) {
       const int own_row = (base + lane_index()) % kRows;
       const auto [scale, old] = scratch_.rows[warp_][own_row];
-      const float candidate = __fmul_rn(largest_of(scratch_.highest[own_row]), scale);
+      const float4 warps = scratch_.highest[own_row];
+      const float candidate = __fmul_rn(largest_of(warps), scale);
       float maximum = Range::raised(old, candidate);
-      if constexpr (Range::kRestarts) {
+      if constexpr (Range::kAdapts) {
         float& level = scratch_.levels[warp_][own_row];
-        if (restarts) maximum = Range::restarted(old, candidate, level);
+        const float usual = fminf(fminf(warps.x, warps.y), fminf(warps.z, warps.w));
+        maximum = Range::adapted(old, candidate, __fmul_rn(usual, scale), level, restarts);
         level = fmaxf(level, maximum);
       }
       const float factor = fast_exp2(old - maximum);

@@ -279,11 +279,14 @@ struct WideDecode {
 
     // Moves one row's reference, and returns the factor for what was summed before.
     __device__ float move_reference(const float (&scores)[kPanelValues], int half, bool restarts) {
-      const float highest = __fmul_rn(highest_of(scores, half), params_.decode.products.scale_log2);
-      const float maximum = restarts
-                                ? Range::restarted(maxima_[half], highest,
-                                                   maxima_[half] + __log2f(quad_sum(totals_[half])))
-                                : Range::raised(maxima_[half], highest);
+      const float scale = params_.decode.products.scale_log2;
+      const float highest = __fmul_rn(highest_of(scores, half), scale);
+      float maximum = Range::raised(maxima_[half], highest);
+      if constexpr (Range::kAdapts) {
+        const float usual = __fmul_rn(-quad_max(-own_highest(scores, half)), scale);
+        const float level = maxima_[half] + __log2f(quad_sum(totals_[half]));
+        maximum = Range::adapted(maxima_[half], highest, usual, level, restarts);
+      }
       const float factor = fast_exp2(maxima_[half] - maximum);
       maxima_[half] = maximum;
       totals_[half] = __fmul_rn(totals_[half], factor);
