@@ -5,10 +5,9 @@
 // Grid:      y is the partition. Along x a gang of up to three blocks takes different rows of each
 //            piece at the same time, so that all but one find its keys in L2.
 // Warps:     a team of four for each 32 rows (decode_warp.cuh), so the launch sets the row count.
-// Barriers:  one for the block at the start of each phase (decode_schedule.hpp). The one before the
-//            first scores of a tile says that it has arrived. Each team has one more, with id 1 +
-//            its number, between writing and reading weights. An FP8 cache adds one for the block
-//            to a tile, once that is widened.
+// Barriers:  a team meets before each phase (decode_schedule.hpp), and between writing and reading
+//            weights. Once for each tile, one of those meetings is the whole block's, and says that
+//            the next tile has arrived. An FP8 cache adds another, once the tile is widened.
 #pragma once
 
 #include "backends/portable/decode_warp.cuh"
@@ -16,7 +15,9 @@
 namespace latentia::detail::gpu::portable {
 
 // Staggered teams meet at different places in the code, which __syncthreads() does not allow.
-__device__ inline void start_phase() { sync_threads(1 + kMostTeams, static_cast<int>(blockDim.x)); }
+__device__ inline void sync_block() {
+  asm volatile("bar.sync %0;" ::"n"(1 + kMostTeams) : "memory");
+}
 
 // The same place in shared memory. On sm_90 ptxas would otherwise ask the hardware for the block's
 // place in its cluster before each access.
@@ -53,10 +54,12 @@ __device__ __forceinline__ void attend_piece(
   for (int tile = 0; tile < lead; ++tile) loader.copy(tile, tile);
   Warp share(params, piece, stages, exchange, queries, warp % kTeamWarps);
 
-  if (is_late) {
+  const auto start_phase = [&](bool awaits_tile) {
+    if (!awaits_tile) return sync_team();
     wait_for_copies(lead - 1);
-    start_phase();
-  }
+    sync_block();
+  };
+  if (is_late) start_phase(true);
   int stage = 0;
   const auto later_stage = [&](int distance) {
     if (kIsFp8) return 0;
@@ -64,8 +67,7 @@ __device__ __forceinline__ void attend_piece(
   };
 #pragma unroll 1
   for (int tile = 0; tile < tiles; ++tile) {
-    if (!is_late) wait_for_copies(lead - 1);
-    start_phase();
+    start_phase(!is_late);
     if constexpr (kIsFp8) {
       loader.widen();
       __syncthreads();
@@ -76,15 +78,14 @@ __device__ __forceinline__ void attend_piece(
     if (loads_after_scores) loader.copy(later_stage(lead), tile + lead);
     loader.find_rows(tile + lead + 1);
 
-    if (is_late) wait_for_copies(lead - 1);
-    start_phase();
+    start_phase(is_late);
     if (has_rows) {
       share.weigh(scores, tile, loader.is_present(tile));
       share.sum(stage, tile, stash);
     }
     stage = later_stage(1);
   }
-  if (schedule.is_early(team)) start_phase();
+  if (schedule.is_early(team)) sync_block();
   if (has_rows) share.write_rows(tiles, stash);
 }
 

@@ -3,10 +3,11 @@
 // A team is four warps that attend 32 rows. It takes a tile in two phases, each of which starts at
 // a barrier: it scores the keys, and then takes the softmax and sums the values. Given three stages
 // or more, a block's second team runs one phase late, so that one team's products fill the tensor
-// cores while the other takes its softmax or starts copies:
+// cores while the other takes its softmax or starts copies. The phases differ in length, so the
+// teams wait for each other only at the bars:
 //
-//   first team    score 0 | sum 0   | score 1 | sum 1   |
-//   second team           | score 0 | sum 0   | score 1 | sum 1
+//   first team    | score 0, sum 0   | score 1, sum 1   |
+//   second team   |          score 0 | sum 0,   score 1 | sum 1
 #pragma once
 
 #include "base/host_device.hpp"

@@ -211,10 +211,6 @@ class DecodeWarp {
                : 1;
   }
 
-  __device__ void sync_team() const {
-    sync_threads(1 + static_cast<int>(threadIdx.x / kTeamThreads), kTeamThreads);
-  }
-
   __device__ void share_out(const Product<Element, kSquare> (&sums)[kTeamSquares], int key,
                             Scores& own) const {
 #pragma unroll
@@ -286,6 +282,7 @@ class DecodeWarp {
 
   __device__ void rescale(float (&decays)[kTeamWarps], int steps, OwnStash& stash) {
     if (steps >= kStashKeys / kDecodeKeys) {
+      keep_order();  // Otherwise every tile would issue these instructions, with false predicates.
 #pragma unroll
       for (int octet = 0; octet < kTeamWarps; ++octet) {
         decays[octet] = stash.rescale(steps, octet, decays[octet]);

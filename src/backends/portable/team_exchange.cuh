@@ -20,6 +20,10 @@ __device__ inline int team_first_row() {
   return static_cast<int>(blockIdx.x * kBlockRows + thread / kTeamThreads * kTeamRows);
 }
 
+__device__ inline void sync_team() {
+  sync_threads(1 + static_cast<int>(threadIdx.x / kTeamThreads), kTeamThreads);
+}
+
 template <int kKeys>
 struct alignas(kPanelRowBytes) TeamExchange {
   static constexpr int kChunks = kKeys / kChunkColumns;
