@@ -73,17 +73,26 @@ struct RoundedDecode {
         start(params_.decode.products.scale_log2 * cache_scale);
         const int tiles = warp_uniform(tile_count(piece));
         const int open = open_tiles(params_.decode, piece, first_row());
-        for (int tile = 0; tile < tiles; ++tile, ++all_tiles) {
-          const auto keys = RingCursor<Shared::kSlots>::after(all_tiles);
-          shared_.notes.ring.wait_until_full(keys);
-          fence_keys(params_, tile == tiles - 1);
-          RowScores scores;
-          score(scores, shared_.key_tile(keys.slot));
-          if (tile == tiles - 1) shared_.query_ring().release(0);
-          const KeySet present = shared_.notes.present[keys.slot][0].all;
+        RowScores scores;
+        Exponents exponents;
+        const auto end_scores = [&](int tile) {
+          wait_for_products();
+          pin(scores);
+          const KeySet present = shared_.notes.present[all_tiles % Shared::kSlots][0].all;
           if (tile >= open || present != kAllKeys) mask(scores, piece, tile, present);
-          share_weights(scores, RingCursor<kWeightSlots>::after(all_tiles));
+          find_exponents(scores, exponents);
+        };
+        // A tile's weights are taken while the next tile is scored.
+        start_scores(scores, all_tiles, tiles == 1);
+        end_scores(0);
+        for (int tile = 1; tile < tiles; ++tile) {
+          start_scores(scores, all_tiles + 1, tile == tiles - 1);
+          pin(exponents.of_keys);
+          share_weights(exponents, RingCursor<kWeightSlots>::after(all_tiles++));
+          end_scores(tile);
         }
+        shared_.query_ring().release(0);
+        share_weights(exponents, RingCursor<kWeightSlots>::after(all_tiles++));
         const bool is_last = warp_uniform(piece.next == Piece::kNone);
         shared_.result_ring.wait_until_empty(RingCursor<1>::after(record));
         finish(piece, cache_scale);
@@ -101,6 +110,12 @@ struct RoundedDecode {
       float maximum = kLowestMaximum;
       float reference = kLowestMaximum;
       float total = 0;  // Over this thread's keys alone.
+    };
+
+    // A tile's weights are 2 to the power of these.
+    struct Exponents {
+      RowScores of_keys;
+      float factors[2];  // For what each row has summed before.
     };
 
     __device__ static int first_row() { return static_cast<int>(blockIdx.x) * kRows; }
@@ -123,7 +138,12 @@ struct RoundedDecode {
       sync_threads(kScorerBarrier, kWarpgroupThreads);
     }
 
-    __device__ void score(RowScores& scores, ByteTile keys) const {
+    // `index` counts through all the block's tiles.
+    __device__ void start_scores(RowScores& scores, unsigned index, bool is_last) const {
+      const auto at = RingCursor<Shared::kSlots>::after(index);
+      shared_.notes.ring.wait_until_full(at);
+      fence_keys(params_, is_last);
+      const ByteTile keys = shared_.key_tile(at.slot);
       const QueryTile queries = shared_.query_tile(0);
       begin_products();
 #pragma unroll
@@ -133,8 +153,6 @@ struct RoundedDecode {
                       keys.operand().at(i / kBytePanelSteps, i % kBytePanelSteps), i > 0);
       }
       commit_products();
-      wait_for_products();
-      pin(scores);
     }
 
     __device__ void mask(RowScores& scores, const Piece& piece, int tile, KeySet present) const {
@@ -159,19 +177,29 @@ struct RoundedDecode {
       return fast_exp2(old - row.reference);
     }
 
+    __device__ void find_exponents(const RowScores& scores, Exponents& exponents) {
+#pragma unroll
+      for (int half = 0; half < 2; ++half) {
+        exponents.factors[half] = move_reference(rows_[half], highest_of(scores, half));
+      }
+#pragma unroll
+      for (int i = 0; i < kTileKeys / 2; ++i) {
+        exponents.of_keys[i] = fmaf(scores[i], rows_[i / 2 % 2].scale, -rows_[i / 2 % 2].reference);
+      }
+      pin(exponents.of_keys);
+    }
+
     // A thread's keys 2t, 2t + 1, 2t + 8 and 2t + 9 of every 16 become neighbours. That is also the
     // order in which the summers get the values.
-    __device__ void share_weights(const RowScores& scores, RingCursor<kWeightSlots> at) {
-      float factors[2];
+    __device__ void share_weights(const Exponents& exponents, RingCursor<kWeightSlots> at) {
+      const float(&factors)[2] = exponents.factors;
       std::uint32_t words[2][4];
 #pragma unroll
       for (int half = 0; half < 2; ++half) {
-        Row& row = rows_[half];
-        factors[half] = move_reference(row, highest_of(scores, half));
         float total = -0.0F;
         const auto weigh = [&](int index) {
-          const float2 pair{fast_exp2(fmaf(scores[index], row.scale, -row.reference)),
-                            fast_exp2(fmaf(scores[index + 1], row.scale, -row.reference))};
+          const float2 pair{fast_exp2(exponents.of_keys[index]),
+                            fast_exp2(exponents.of_keys[index + 1])};
           total += pair.x + pair.y;
           return pair;
         };
@@ -180,7 +208,7 @@ struct RoundedDecode {
           const float2 early = weigh(8 * i + 2 * half);
           words[half][i] = pack_e4m3(early, weigh(8 * i + 2 * half + 4));
         }
-        row.total = fmaf(row.total, factors[half], total);
+        rows_[half].total = fmaf(rows_[half].total, factors[half], total);
       }
       shared_.weight_ring.wait_until_empty(at);
       const unsigned lane = lane_index();
