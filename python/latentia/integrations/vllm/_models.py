@@ -20,6 +20,7 @@ def _load() -> list[type]:
         _sparse.SparseImpl,
         _sparse.SparseMetadataBuilder,
         _sparse.IndexerBackend,
+        _sparse.IndexerMetadataBuilder,
     ]
 
 

@@ -21,7 +21,6 @@ from vllm.v1.kv_cache_interface import AttentionSpec
 
 from latentia._core import Error
 from latentia._ops.attention import Attention
-from latentia._ops.config import IndexerConfig
 from latentia._ops.indexer import Indexer
 from latentia.integrations.vllm._decode import (
     LatentiaBackend,
@@ -68,17 +67,16 @@ class SparseMetadata(AttentionMetadata):
     kernels: Any
     """The builder's `Attention` or `Indexer`."""
     num_actual_tokens: int
-    plan: OncePerPass | None = None
+    plan: OncePerPass
+    lengths: Tensor | None = None
+    """For attention, the keys that each token sees. `plan` fills it."""
     # vLLM's layer reads these to learn that every token runs absorbed, on this rank.
     prefill: None = None
     shardq: None = None
 
 
-class SparseMetadataBuilder(AttentionMetadataBuilder):
-    """Holds the `Attention` of a group of layers.
-
-    vLLM groups the layers that reuse a selection apart. No group needs a plan, so all share one.
-    """
+class GroupBuilder(AttentionMetadataBuilder):
+    """Finds the config and the workspaces of a group of layers."""
 
     _cudagraph_support = AttentionCGSupport.UNIFORM_BATCH
 
@@ -95,12 +93,22 @@ class SparseMetadataBuilder(AttentionMetadataBuilder):
         config, *others = {owner.config for owner in owners}
         if others:
             raise Error(f"the layers of one cache group must be alike: {config}, {others[0]}")
-        config = dataclasses.replace(config, page_size=kv_cache_spec.block_size)
-        workspaces = owners[0].workspaces
-        if isinstance(config, IndexerConfig):
-            self.kernels = workspaces.lend(Indexer, config)
-        else:
-            self.kernels = workspaces.share(config)
+        self._config = dataclasses.replace(config, page_size=kv_cache_spec.block_size)
+        self._workspaces = owners[0].workspaces
+
+
+class SparseMetadataBuilder(GroupBuilder):
+    """Holds the `Attention` of a group of layers.
+
+    vLLM groups the layers that reuse a selection apart. An `Attention` keeps no sparse plan, so all
+    groups share one.
+    """
+
+    def __init__(self, *arguments: Any, **options: Any) -> None:
+        super().__init__(*arguments, **options)
+        self.kernels: Attention = self._workspaces.share(self._config)
+        self._lengths = torch.empty(self._config.max_tokens, dtype=torch.int32, device=self.device)
+        self._unused_slots = torch.empty_like(self._lengths, dtype=torch.int64)
 
     @override
     def build(
@@ -111,11 +119,23 @@ class SparseMetadataBuilder(AttentionMetadataBuilder):
     ) -> SparseMetadata:
         common = common_attn_metadata
         require_causal(common)
-        return SparseMetadata(common, self.kernels, common.num_actual_tokens)
+        tokens = common.num_actual_tokens
+        lengths = self._lengths[:tokens]
+
+        # Without lengths, a request's first tokens would each cost as much as top_k keys.
+        def count_keys() -> None:
+            self.kernels.locate(*batch_of(common), lengths, self._unused_slots[:tokens])
+            lengths.add_(1)
+
+        return SparseMetadata(common, self.kernels, tokens, OncePerPass(count_keys), lengths)
 
 
-class IndexerMetadataBuilder(SparseMetadataBuilder):
+class IndexerMetadataBuilder(GroupBuilder):
     """Owns the `Indexer` of a group of layers."""
+
+    def __init__(self, *arguments: Any, **options: Any) -> None:
+        super().__init__(*arguments, **options)
+        self.kernels: Indexer = self._workspaces.lend(Indexer, self._config)
 
     @override
     def build(
@@ -124,10 +144,10 @@ class IndexerMetadataBuilder(SparseMetadataBuilder):
         common_attn_metadata: CommonAttentionMetadata,
         fast_build: bool = False,
     ) -> SparseMetadata:
-        metadata = super().build(common_prefix_len, common_attn_metadata, fast_build)
-        batch = *batch_of(common_attn_metadata), common_attn_metadata.max_query_len
-        metadata.plan = OncePerPass(lambda: self.kernels.plan(*batch))
-        return metadata
+        common = common_attn_metadata
+        require_causal(common)
+        plan = OncePerPass(lambda: self.kernels.plan(*batch_of(common), common.max_query_len))
+        return SparseMetadata(common, self.kernels, common.num_actual_tokens, plan)
 
 
 class SparseImpl(MLAAttentionImpl):
@@ -159,7 +179,9 @@ class SparseImpl(MLAAttentionImpl):
         attention: Attention = attn_metadata.kernels
         slots = layer.topk_indices_buffer[: len(q[0])]
         scale = layer._k_scale if self.config.cache_format == "fp8" else None
-        return attention.sparse(*q, kv_c_and_k_pe_cache, slots, scale)
+        attn_metadata.plan()
+        lengths = attn_metadata.lengths
+        return attention.sparse(*q, kv_c_and_k_pe_cache, slots, scale, lengths=lengths)
 
 
 class SparseBackend(LatentiaBackend):
