@@ -76,10 +76,12 @@ class RoundingCache(transformers.DynamicCache):
     def update(self, latent, rope, *args, **kwargs):
         if self.cache_dtype == "fp8":
             return round_to_fp8(latent, self.scale), round_to_fp8(rope, self.scale)
-        if self.cache_dtype == "fp8_ds_mla":
-            blocks = latent.unflatten(-1, (-1, 128))
-            latent = round_to_fp8(blocks, blocks.float().abs().amax(-1, True) / 448).flatten(-2)
-        return latent, rope
+        blocks = latent.unflatten(-1, (-1, 128))
+        scales = {
+            "blocks": blocks.float().abs().amax(-1, True) / 448,
+            "power-of-two blocks": power_of_two_scale(blocks, -1),
+        }
+        return round_to_fp8(blocks, scales[self.cache_dtype]).flatten(-2), rope
 
 
 def round_to_fp8(values, scale):
@@ -131,22 +133,34 @@ def expected_log_probabilities(
     return torch.stack(rows)
 
 
+def assert_within(out, expected, limit):
+    """A failure also gives each request's and each step's error. Only later steps run in graphs."""
+    error = relative_error(out, expected)
+    print(f"relative error {error:.2e} of at most {limit:.2e}")
+
+    def along(axis):
+        pairs = zip(out.unbind(axis), expected.unbind(axis), strict=True)
+        return " ".join(f"{relative_error(*pair):.1e}" for pair in pairs)
+
+    assert error <= limit, f"by request: {along(0)}\nby step: {along(1)}"
+
+
 def assert_log_probabilities(folder, result):
     """On a GPU, at most 1.5 times the error of transformers' own bfloat16 run."""
     expected = expected_log_probabilities(folder, result, torch.float32)
-    error = relative_error(result.log_probabilities, expected)
     if ON_GPU:
         own = expected_log_probabilities(folder, result, torch.bfloat16)
         limit = 1.5 * relative_error(own, expected)
     else:
         limit = FLOAT32_ERROR
         assert result.tokens == expected.argmax(2).tolist()
-    print(f"relative error {error:.2e} of at most {limit:.2e}")
-    assert error <= limit
+    assert_within(result.log_probabilities, expected, limit)
 
 
 def assert_sparse_log_probabilities(folder, result):
     assert_log_probabilities(folder, result)
     # The selection matters: attention to all keys is far off.
     dense = expected_log_probabilities(folder, result, torch.float32, index_topk=4096)
-    assert relative_error(result.log_probabilities, dense) > 0.05
+    distance = relative_error(result.log_probabilities, dense)
+    print(f"distance from attention to all keys {distance:.2e}")
+    assert distance > 0.05

@@ -11,6 +11,8 @@ import torch
 from checkpoints import CACHE_SCALE, ON_GPU, VOCABULARY
 
 OLDEST_RELEASE = importlib.metadata.version("vllm").startswith("0.26.")
+# How the release's kernels round each type of cache.
+ROUNDING = {"fp8": "fp8", "fp8_ds_mla": "blocks" if OLDEST_RELEASE else "power-of-two blocks"}
 NEW_TOKENS = 24 if ON_GPU else 12
 LATENTIA = {"backend": "CUSTOM", "mla_prefill_backend": "CUSTOM"}
 ENGINE = {
@@ -57,8 +59,8 @@ def _generate(folder, rounds, environment, options):
     os.environ.update(environment)
     from vllm import LLM, SamplingParams  # Slow, and the tests' own process has no use for it.
 
+    _load_cache_scale()
     llm = LLM(folder, **ENGINE | options)
-    llm.collective_rpc(_set_cache_scale)
     sampling = SamplingParams(temperature=0, max_tokens=NEW_TOKENS, logprobs=VOCABULARY)
     requests = []
     for prompts in rounds:
@@ -83,10 +85,18 @@ def _layers(worker):
     return [layer for layer in layers if hasattr(layer, "impl")]
 
 
-def _set_cache_scale(worker):
-    for layer in _layers(worker):
+def _load_cache_scale():
+    """It comes with the weights, since a graph captured at a scale of 1 never divides by it."""
+    from vllm.model_executor.layers.attention.mla_attention import MLAAttention
+
+    process = MLAAttention.process_weights_after_loading
+
+    def process_and_scale(layer, *arguments):
+        process(layer, *arguments)
         layer._k_scale.fill_(CACHE_SCALE)
         layer._k_scale_float = CACHE_SCALE
+
+    MLAAttention.process_weights_after_loading = process_and_scale
 
 
 def _check_backends(worker):
@@ -97,6 +107,9 @@ def _check_backends(worker):
                 for name in ("attention", "kernels"):
                     if hasattr(owner, name):
                         getattr(owner, name).check()
+    for layer in _layers(worker):
+        if layer.kv_cache_dtype == "fp8":
+            assert layer._k_scale == layer._k_scale_float == CACHE_SCALE
     parts = [part for layer in _layers(worker) for part in (layer.impl, layer.prefill_backend)]
     for layer in worker.vllm_config.compilation_config.static_forward_context.values():
         if hasattr(layer, "swa_cache_layer"):  # DeepSeek-V4's layers run the kernels themselves.

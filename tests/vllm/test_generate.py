@@ -7,8 +7,14 @@ import pytest
 import torch
 
 from benchmark import assert_benchmark_runs
-from checkpoints import ON_GPU, assert_log_probabilities, expected_log_probabilities, random_prompts
-from engine import ENGINE, LATENTIA, OLDEST_RELEASE, generate
+from checkpoints import (
+    ON_GPU,
+    assert_log_probabilities,
+    assert_within,
+    expected_log_probabilities,
+    random_prompts,
+)
+from engine import ENGINE, LATENTIA, OLDEST_RELEASE, ROUNDING, generate
 from mla_models import relative_error
 
 needs_gpu = pytest.mark.skipif(not ON_GPU, reason="needs a GPU")
@@ -50,20 +56,19 @@ def test_speculative_steps(folder, assert_agrees, drafts):
 
 
 @pytest.mark.parametrize("cache_dtype", ["fp8", pytest.param("fp8_ds_mla", marks=needs_gpu)])
-def test_fp8_cache(folder, cache_dtype, record_property):
+def test_fp8_cache(folder, cache_dtype):
     result = generate(folder, [SHORT, MIXED], kv_cache_dtype=cache_dtype)
     exact = expected_log_probabilities(folder, result, torch.float32)
-    rounded = expected_log_probabilities(folder, result, torch.float32, cache_dtype)
-    own = expected_log_probabilities(folder, result, torch.bfloat16, cache_dtype)
+    rounded = expected_log_probabilities(folder, result, torch.float32, ROUNDING[cache_dtype])
+    own = expected_log_probabilities(folder, result, torch.bfloat16, ROUNDING[cache_dtype])
     out, short = result.log_probabilities, slice(len(SHORT))
     # A long prompt's own keys are attended before they are rounded, so only the size is known.
-    assert relative_error(out, exact) <= 1.5 * relative_error(own, exact)
+    assert_within(out, exact, 1.5 * relative_error(own, exact))
     # In float32, a few values near a tie round the other way.
     limit = 1.5 * relative_error(own[short], rounded[short])
     limit = limit if ON_GPU else relative_error(exact[short], rounded[short]) / 20
-    error = relative_error(out[short], rounded[short])
-    record_property("errors", f"{error:.2e} of at most {limit:.2e}")
-    assert error <= limit
+    print(f"distance from an unrounded cache {relative_error(out[short], exact[short]):.2e}")
+    assert_within(out[short], rounded[short], limit)
 
 
 @pytest.mark.skipif(torch.cuda.device_count() == 1, reason="needs two GPUs, or none")

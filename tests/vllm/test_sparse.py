@@ -4,12 +4,14 @@ import pytest
 import torch
 
 from checkpoints import (
+    ON_GPU,
     assert_sparse_log_probabilities,
+    assert_within,
     expected_log_probabilities,
     random_prompts,
     save_checkpoint,
 )
-from engine import OLDEST_RELEASE, generate
+from engine import OLDEST_RELEASE, ROUNDING, generate
 from mla_models import relative_error
 
 pytestmark = pytest.mark.skipif(OLDEST_RELEASE, reason="0.26 serves only dense models")
@@ -42,13 +44,16 @@ def test_multi_token_prediction(sparse_folder):
     assert_sparse_log_probabilities(sparse_folder, result)
 
 
-def test_fp8_cache(sparse_folder):
-    result = generate(sparse_folder, [PROMPTS[1:]], kv_cache_dtype="fp8", **OPTIONS)
-    rounded = expected_log_probabilities(sparse_folder, result, torch.float32, "fp8")
-    own = expected_log_probabilities(sparse_folder, result, torch.bfloat16, "fp8")
-    error = relative_error(result.log_probabilities, rounded)
-    print(f"relative error {error:.2e}")
-    assert error <= 1.5 * relative_error(own, rounded)
+@pytest.mark.parametrize("cache_dtype", ["fp8"] + ["fp8_ds_mla"] * ON_GPU)
+def test_fp8_cache(sparse_folder, cache_dtype):
+    # In bfloat16 a few picks change by chance, and one request is too few to even that out.
+    prompts = PROMPTS[1:] + (random_prompts(*range(6, 20, 2)) if ON_GPU else [])
+    result = generate(sparse_folder, [prompts], kv_cache_dtype=cache_dtype, **OPTIONS)
+    rounded, own = (
+        expected_log_probabilities(sparse_folder, result, dtype, ROUNDING[cache_dtype])
+        for dtype in (torch.float32, torch.bfloat16)
+    )
+    assert_within(result.log_probabilities, rounded, 1.5 * relative_error(own, rounded))
 
 
 def test_refuses_by_name(sparse_folder):

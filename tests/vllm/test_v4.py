@@ -11,6 +11,7 @@ from checkpoints import (
     TOP_K,
     VOCABULARY,
     assert_sparse_log_probabilities,
+    assert_within,
     expected_log_probabilities,
     power_of_two_scale,
     random_prompts,
@@ -101,7 +102,9 @@ def test_chunked_prompts_and_cached_prefixes(folder):
 
 def test_multi_token_prediction(folder):
     drafts = {"method": "mtp", "num_speculative_tokens": 2, "attention_backend": "CUSTOM"}
-    result = generate(folder, [PROMPTS[1:]], speculative_config=drafts, **OPTIONS)
+    # In the GPU's wider model, the selection matters enough only after the long prompt.
+    prompts = PROMPTS if ON_GPU else PROMPTS[1:]
+    result = generate(folder, [prompts], speculative_config=drafts, **OPTIONS)
     assert result.backends == {"V4Layer"}
     accepted = result.counters["vllm:spec_decode_num_accepted_tokens"]
     assert 0 < accepted < result.counters["vllm:spec_decode_num_draft_tokens"]
@@ -135,9 +138,7 @@ def test_fp8_cache(folder, monkeypatch, dtype, cache):
     limit = relative_error(exact, rounded) / 20
     if dtype == "bfloat16":
         limit = 1.5 * relative_error(own, rounded)
-    error = relative_error(result.log_probabilities, rounded)
-    print(f"relative error {error:.2e} of at most {limit:.2e}")
-    assert error <= limit
+    assert_within(result.log_probabilities, rounded, limit)
 
 
 def test_refuses_by_name(folder):
