@@ -82,7 +82,8 @@ MODELS: dict[str, dict[str, Any]] = {
         "n_routed_experts": LOCAL_EXPERTS,
         "compress_ratios": [0, 4, 128, 4, 128, 4, 128],
         "topk_method": "noaux_tc",
-        "expert_dtype": "fp4",
+        # On Hopper, FP4 experts need kernels that older drivers cannot load.
+        "expert_dtype": "fp8",
         "quantization_config": FP8_WEIGHTS,
         "rope_scaling": YARN | {"factor": 16.0, "original_max_position_embeddings": 65536},
     },
