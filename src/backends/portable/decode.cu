@@ -108,8 +108,7 @@ struct Layout {
                 .stages = stages,
                 .key_bytes = key_bytes(stages),
                 .is_staggered = is_staggered,
-                .first_loading_team = is_staggered && stages < kMostStages ? 1 : 0,
-                .loads_after_scores = is_staggered};
+                .first_loading_team = is_staggered && stages < kMostStages ? 1 : 0};
   }
 
   [[nodiscard]] std::size_t shared_bytes() const {

@@ -44,7 +44,6 @@ __device__ __forceinline__ void attend_piece(
   // An FP8 cache has one stage of stored rows and one of widened keys.
   const int lead = kIsFp8 ? 1 : schedule.lead(team);
   const bool is_late = !kIsFp8 && schedule.is_late(team);
-  const bool loads_after_scores = !kIsFp8 && schedule.loads_after_scores;
 
   KeyLoader<Element, kLatent, kRope, kIsFp8> loader(source, piece, stages, warp, tiles);
   const int first_entry = loader.first_entry();
@@ -52,7 +51,7 @@ __device__ __forceinline__ void attend_piece(
   loader.find_first_rows(first_entry);
 #pragma unroll 1
   for (int tile = 0; tile < lead; ++tile) loader.copy(tile, tile);
-  Warp share(params, piece, stages, exchange, queries, warp % kTeamWarps);
+  Warp share(params, piece, stages, exchange, queries, warp % kTeamWarps, source.is_sparse);
 
   const auto start_phase = [&](bool awaits_tile) {
     if (!awaits_tile) return sync_team();
@@ -65,25 +64,39 @@ __device__ __forceinline__ void attend_piece(
     if (kIsFp8) return 0;
     return stage + distance - (stage + distance < schedule.stages ? 0 : schedule.stages);
   };
+  // Each branch costs a warp about as much as five products, so a team without rows has a loop of
+  // its own.
+  const auto take_tiles = [&](auto attends) {
 #pragma unroll 1
-  for (int tile = 0; tile < tiles; ++tile) {
-    start_phase(!is_late);
-    if constexpr (kIsFp8) {
-      loader.widen();
-      __syncthreads();
-    }
-    if (!loads_after_scores) loader.copy(later_stage(lead), tile + lead);
-    typename Warp::Scores scores{};
-    if (has_rows) scores = share.score(stage);
-    if (loads_after_scores) loader.copy(later_stage(lead), tile + lead);
-    loader.find_rows(tile + lead + 1);
+    for (int tile = 0; tile < tiles; ++tile) {
+      start_phase(!is_late);
+      if constexpr (kIsFp8) {
+        loader.widen();
+        sync_block();
+      }
+      const auto finish_copy = [&] { loader.finish_copy(later_stage(lead), tile + lead); };
+      loader.start_copy(later_stage(lead), tile + lead);
+      if constexpr (kIsFp8 || !attends) finish_copy();
+      typename Warp::Scores scores;
+      if constexpr (attends) {
+        scores = share.score(stage, [&] {
+          if constexpr (!kIsFp8) finish_copy();
+        });
+      }
+      loader.find_rows(tile + lead + 1);
 
-    start_phase(is_late);
-    if (has_rows) {
-      share.weigh(scores, tile, loader.is_present(tile));
-      share.sum(stage, tile, stash);
+      start_phase(is_late);
+      if constexpr (attends) {
+        share.weigh(scores, tile, loader.is_present(tile));
+        share.sum(stage, tile, stash);
+      }
+      stage = later_stage(1);
     }
-    stage = later_stage(1);
+  };
+  if (has_rows) {
+    take_tiles(std::true_type());
+  } else {
+    take_tiles(std::false_type());
   }
   if (schedule.is_early(team)) sync_block();
   if (has_rows) share.write_rows(tiles, stash);

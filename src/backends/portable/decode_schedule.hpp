@@ -28,8 +28,6 @@ struct DecodeSchedule {
   bool is_staggered;
   // The first team would have less than a tile's time for its copies in a ring of three stages.
   int first_loading_team;
-  // Staggered teams start their copies while the other team sums.
-  bool loads_after_scores;
 
   [[nodiscard]] LATENTIA_HOST_DEVICE bool is_late(int team) const {
     return is_staggered && team == 1;

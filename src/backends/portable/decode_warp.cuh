@@ -24,12 +24,14 @@ class DecodeWarp {
   };
 
   __device__ DecodeWarp(const DecodeParams& params, const Piece& piece, const Stages& stages,
-                        Exchange& exchange, const typename Queries::Loaded& queries, int side)
+                        Exchange& exchange, const typename Queries::Loaded& queries, int side,
+                        bool is_sparse)
       : params_(params),
         piece_(piece),
         stages_(stages),
         exchange_(exchange),
         side_(side),
+        is_sparse_(is_sparse),
         open_tiles_(warp_uniform(
             (params.mask.open_limit(piece, team_first_row()) - piece.key_begin) / kDecodeKeys)),
         keys_{pinned(stages.tile(0).keys(side_ * kColumns).lane_address)},
@@ -38,8 +40,9 @@ class DecodeWarp {
         queries_(queries) {}
 
   // Returns this warp's share of its own scores, and sends the other warps theirs. It takes 16 keys
-  // at a time, as the registers would not hold the sums of 32.
-  __device__ Scores score(int stage) const {
+  // at a time, as the registers would not hold the sums of 32. `aside` runs among the products.
+  template <class Aside>
+  __device__ Scores score(int stage, Aside aside) const {
     const auto latent = keys_.in_tile(stage);
     const auto rope = latent.moved(side_ * kColumns, kLatent + (has_rope() ? side_ * kSquare : 0));
     constexpr int kSteps = Queries::kSteps;
@@ -66,6 +69,7 @@ class DecodeWarp {
       for (int step = 0; step < kSteps; ++step) {
         const int index = key / kSquare * kSteps + step;
         if (index + kLoadsAhead < kLoads) load(index + kLoadsAhead);
+        if (index == kSteps / 2) aside();
         if (step < Queries::kLatentSteps || has_rope()) {
 #pragma unroll
           for (int square = 0; square < kTeamSquares; ++square) {
@@ -100,7 +104,8 @@ class DecodeWarp {
     for (const float2& pair : scores.pairs) peak = fmaxf(peak, fmaxf(pair.x, pair.y));
     peak = fmaxf(peak, __shfl_xor_sync(kAllLanes, peak, 1));
     peak = fmaxf(peak, __shfl_xor_sync(kAllLanes, peak, 2));
-    peak = fmaxf(__fmul_rn(peak, scale) - Range::kBias, reference_);
+    peak = __fmul_rn(peak, scale) - Range::kBias;
+    peak = peak > reference_ + margin() ? peak : reference_;
     const float decay = fast_exp2(reference_ - peak);
     reference_ = peak;
     float added = 0;
@@ -116,7 +121,6 @@ class DecodeWarp {
 
   // Waits for the team's weights, and adds the tile's values. `steps` counts the earlier calls.
   __device__ void sum(int stage, int steps, OwnStash& stash) {
-    stash.fold(steps, false, each_sum());
     const auto values = values_.in_tile(stage);
     constexpr int kSteps = kColumns / kSquare;
     constexpr int kLoads = kDecodeKeys / kSquare * kSteps;
@@ -194,6 +198,13 @@ class DecodeWarp {
 
   [[nodiscard]] __device__ int softmax_row() const {
     return team_first_row() + side_ * kOctetRows + row_of_half(0);
+  }
+
+  // How far the maximum may pass the reference, in powers of two, so that few tiles rescale.
+  // float16 has no range to spare for that, and sparse attention reads max_logits from the
+  // reference.
+  [[nodiscard]] __device__ float margin() const {
+    return Range::kIsNarrow || is_sparse_ ? 0 : WeightRange<Element, true>::kLimit;
   }
 
   [[nodiscard]] __device__ bool has_rope() const { return Queries::has_rope(side_); }
@@ -281,15 +292,15 @@ class DecodeWarp {
   }
 
   __device__ void rescale(float (&decays)[kTeamWarps], int steps, OwnStash& stash) {
+    const float least = fminf(fminf(decays[0], decays[1]), fminf(decays[2], decays[3]));
+    if (!__any_sync(kAllLanes, (least != 1) | stash.is_due(steps))) return;
     if (steps >= kStashKeys / kDecodeKeys) {
-      keep_order();  // Otherwise every tile would issue these instructions, with false predicates.
+      stash.fold(steps, false, each_sum());
 #pragma unroll
       for (int octet = 0; octet < kTeamWarps; ++octet) {
         decays[octet] = stash.rescale(steps, octet, decays[octet]);
       }
     }
-    const float least = fminf(fminf(decays[0], decays[1]), fminf(decays[2], decays[3]));
-    if (!__any_sync(kAllLanes, least != 1)) return;
 #pragma unroll
     for (int octet = 0; octet < kTeamWarps; ++octet) {
       if (__any_sync(kAllLanes, decays[octet] != 1)) multiply_output(octet, decays[octet]);
@@ -319,6 +330,7 @@ class DecodeWarp {
   const Stages& stages_;
   Exchange& exchange_;
   const int side_;
+  const bool is_sparse_;
   const int open_tiles_;  // The team's rows see all the keys of this many tiles.
   const typename Stages::KeyTile::template Reader<false> keys_;
   const typename Stages::KeyTile::template Reader<true> values_;

@@ -117,19 +117,23 @@ class KeyLoader {
   // Starts this warp's share of a tile as one group of copies, which is empty past the piece's end.
   // Keys that do not exist become zeros: a zero weight would not clear a stale NaN.
   __device__ void copy(int stage, int tile) const {
-    if (tile < tiles_) {
-      const int quarter = thread_lane() / kRowThreads;
-      const int lane = first_lane(tile) + quarter;
-      const std::byte* first = pointer_of_lane(own_.row, lane);
-      const std::byte* second = pointer_of_lane(own_.row, lane + kPassRows);
-      copy_row(stage, first_row_ + quarter, first);
-      if (is_two_passes()) copy_row(stage, first_row_ + quarter + kPassRows, second);
-      const unsigned own_row = thread_lane() - first_lane(tile);
-      if (is_v4() && own_row < warp_rows_) {
-        copy_async_narrow<kExponentGroup>(
-            shared_address(stages_.fp8.rows[first_row_ + own_row]) + kV4RowBytes, own_.scales,
-            own_.row != nullptr);
-      }
+    start_copy(stage, tile);
+    finish_copy(stage, tile);
+  }
+
+  // The same in two halves. For a native cache the second has no branch, so it can hide among
+  // products.
+  __device__ void start_copy(int stage, int tile) const {
+    if (is_two_passes()) copy_pass(stage, tile, 1);
+  }
+
+  __device__ void finish_copy(int stage, int tile) const {
+    copy_pass(stage, tile, 0);
+    const unsigned own_row = thread_lane() - first_lane(tile);
+    if (is_v4() && tile < tiles_ && own_row < warp_rows_) {
+      copy_async_narrow<kExponentGroup>(
+          shared_address(stages_.fp8.rows[first_row_ + own_row]) + kV4RowBytes, own_.scales,
+          own_.row != nullptr);
     }
     commit_copies();
   }
@@ -207,12 +211,20 @@ class KeyLoader {
     return stages_.lookups.presence[index % sizeof(Lookups::presence)];
   }
 
-  __device__ void copy_row(int stage, int row, const std::byte* source) const {
-    const bool valid = source != nullptr;
+  __device__ void copy_pass(int stage, int tile, int pass) const {
+    const int own = pass * kPassRows + thread_lane() / kRowThreads;
+    const std::byte* source = pointer_of_lane(own_.row, first_lane(tile) + own);
     if constexpr (!kIsFp8) {
-      stages_.tile(stage).template copy_row<0, kLatent + kRope>(
-          row, reinterpret_cast<const Chunk*>(source), valid);
-    } else if (params_.products.format == CacheFormat::fp8) {
+      stages_.tile(stage).copy_row_if(tile < tiles_, first_row_ + own,
+                                      reinterpret_cast<const Chunk*>(source));
+    } else if (tile < tiles_) {
+      copy_fp8_row(first_row_ + own, source);
+    }
+  }
+
+  __device__ void copy_fp8_row(int row, const std::byte* source) const {
+    const bool valid = source != nullptr;
+    if (params_.products.format == CacheFormat::fp8) {
       copy_stored<kLatent + kRope>(row, source, valid);
     } else if (is_v4()) {
       copy_stored<kV4RowBytes, sizeof(HalfChunk)>(row, source, valid);

@@ -30,6 +30,16 @@ __device__ inline std::uint32_t pinned(std::uint32_t address) {
   return __shfl_sync(kAllLanes, address, thread_lane());
 }
 
+// Predicated, so that it can stand among products without a branch.
+__device__ inline void copy_async_if(bool condition, std::uint32_t destination, const void* source,
+                                     bool valid) {
+  asm volatile(
+      "{ .reg .pred go; setp.ne.b32 go, %3, 0;\n"
+      "@go cp.async.cg.shared.global.L2::128B [%0], [%1], 16, %2; }" ::"r"(destination),
+      "l"(source), "r"(valid ? 16 : 0), "r"(int{condition})
+      : "memory");
+}
+
 constexpr int tile_bytes(int rows, int columns) {
   return ceil_div(columns, kPanelColumns) * rows * kPanelRowBytes;
 }
@@ -79,6 +89,19 @@ class Tile {
       if (panel * kPanelColumns + chunk * kChunkColumns < kCount) {
         copy_async(target + panel * kPanelBytes, source + panel * kRowThreads + chunk, valid);
       }
+    }
+  }
+
+  // The same for a whole row, which is zeroed if `source` is null. It does nothing unless
+  // `condition`.
+  __device__ void copy_row_if(bool condition, int row, const Chunk* source) const {
+    const int chunk = static_cast<int>(threadIdx.x % kRowThreads);
+    const std::uint32_t target = address(row, chunk);
+#pragma unroll
+    for (int panel = 0; panel * kPanelColumns < kColumns; ++panel) {
+      copy_async_if(condition && panel * kPanelColumns + chunk * kChunkColumns < kColumns,
+                    target + panel * kPanelBytes, source + panel * kRowThreads + chunk,
+                    source != nullptr);
     }
   }
 
