@@ -136,8 +136,9 @@ class LatentiaBackend(AttentionBackend):
             self._planner.plan(self.forward_metadata)
             out, _ = self.attention.decode(q, q_rope, cache, self._cache_scale)
         else:
+            lengths = self.forward_metadata.seen_keys(self.attention, len(q))
             out, _ = self.attention.sparse(
-                q, q_rope, cache, topk_indices[: len(q)], self._cache_scale
+                q, q_rope, cache, topk_indices[: len(q)], self._cache_scale, lengths=lengths
             )
         return out.flatten(1)
 

@@ -6,6 +6,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from latentia._ops.attention import Attention
+
 
 @dataclass(eq=False)
 class Step:
@@ -15,6 +17,7 @@ class Step:
     max_q_len: int
     tokens: int
     """Without the padding that SGLang may add to a step of prompts."""
+    _seen_keys: Tensor | None = None
 
     @classmethod
     def of(cls, batch: Any, slots: Tensor, page_size: int, drafted: int) -> "Step":
@@ -47,6 +50,15 @@ class Step:
         if page_size > 1:
             table //= page_size
         return cls(q_indptr, kv_lens, table, q_len, tokens)
+
+    def seen_keys(self, attention: Attention, rows: int) -> Tensor:
+        """How many keys each token sees. Sparse attention skips the rest of a shorter list."""
+        if self._seen_keys is None:
+            positions = self.kv_lens.new_empty(rows)
+            slots = torch.empty_like(positions, dtype=torch.int64)
+            attention.locate(self.q_indptr, self.kv_lens, self.block_table, positions, slots)
+            self._seen_keys = positions.add_(1)
+        return self._seen_keys
 
 
 def indptr(lengths: Tensor) -> Tensor:
