@@ -119,7 +119,7 @@ struct Layout {
 int gang_blocks(int rows) { return ceil_div(rows, kBlockRows); }
 
 WorkShape work_shape(const Config& config, const DeviceInfo& device, int rows) {
-  constexpr int kPieceCost = 2;
+  constexpr int kPieceCost = 4;
   const Layout layout(config, device, rows);
   const int blocks = layout.blocks_per_multiprocessor * device.multiprocessors;
   return {.unit_rows = rows,

@@ -91,27 +91,23 @@ class DecodeWarp {
   __device__ void weigh(Scores scores, int tile, bool is_present) {
     add_other_shares(scores);
     const std::uint32_t present = __ballot_sync(kAllLanes, is_present);
-    if (tile >= open_tiles_ || present != kAllLanes) {
-      const int own_row = softmax_row();
-      const int first_key = piece_.key_begin + tile * kDecodeKeys;
-      const KeySet hidden = params_.mask.hidden_tokens(piece_, own_row);
-      keep(scores, present & params_.mask.visible_keys(piece_, own_row, first_key, hidden));
-    }
-
+    const bool is_masked = (tile >= open_tiles_) | (present != kAllLanes);
     const float scale = params_.products.scale_log2 * cache_mantissa();
-    float peak = -kInfinity;
-#pragma unroll
-    for (const float2& pair : scores.pairs) peak = fmaxf(peak, fmaxf(pair.x, pair.y));
-    peak = fmaxf(peak, __shfl_xor_sync(kAllLanes, peak, 1));
-    peak = fmaxf(peak, __shfl_xor_sync(kAllLanes, peak, 2));
-    peak = __fmul_rn(peak, scale) - Range::kBias;
-    peak = peak > reference_ + margin() ? peak : reference_;
-    const float decay = fast_exp2(reference_ - peak);
-    reference_ = peak;
+    float decay = 1;
+    if (__any_sync(kAllLanes, is_masked | (own_peak(scores, scale) > reference_ + margin()))) {
+      if (is_masked) {
+        const int own_row = softmax_row();
+        const int first_key = piece_.key_begin + tile * kDecodeKeys;
+        const KeySet hidden = params_.mask.hidden_tokens(piece_, own_row);
+        keep(scores, present & params_.mask.visible_keys(piece_, own_row, first_key, hidden));
+      }
+      decay = raise_reference(own_peak(scores, scale));
+    }
     float added = 0;
 #pragma unroll
     for (float2& pair : scores.pairs) {
-      pair = {fast_exp2(fmaf(pair.x, scale, -peak)), fast_exp2(fmaf(pair.y, scale, -peak))};
+      pair = {fast_exp2(fmaf(pair.x, scale, -reference_)),
+              fast_exp2(fmaf(pair.y, scale, -reference_))};
       added += pair.x + pair.y;
     }
     mass_ = fmaf(mass_, decay, added);
@@ -145,10 +141,7 @@ class DecodeWarp {
 #pragma unroll
     for (int index = 0; index < kLoads; ++index) {
       if (index + kLoadsAhead < kLoads) load(index + kLoadsAhead);
-      if (index + kLoadsAhead == kSteps) {
-        load_weights(1);
-        keep_order();  // Otherwise ptxas starts so many loads early that it spills.
-      }
+      if (index + kLoadsAhead == kSteps) load_weights(1);
 #pragma unroll
       for (int square = 0; square < kTeamSquares; ++square) {
         output_[square].add(index % kSteps * kSquare, weights[index / kSteps][square],
@@ -205,6 +198,25 @@ class DecodeWarp {
   // reference.
   [[nodiscard]] __device__ float margin() const {
     return Range::kIsNarrow || is_sparse_ ? 0 : WeightRange<Element, true>::kLimit;
+  }
+
+  // The reference that this lane's scores alone would set.
+  __device__ static float own_peak(const Scores& scores, float scale) {
+    const auto larger = [&](int chunk) {
+      return fmaxf(scores.pairs[chunk].x, scores.pairs[chunk].y);
+    };
+    static_assert(Exchange::kChunks == 4);
+    return __fmul_rn(fmaxf(fmaxf(larger(0), larger(1)), fmaxf(larger(2), larger(3))), scale) -
+           Range::kBias;
+  }
+
+  // Returns the factor for what was summed before.
+  __device__ float raise_reference(float peak) {
+    peak = fmaxf(peak, __shfl_xor_sync(kAllLanes, peak, 1));
+    peak = fmaxf(peak, __shfl_xor_sync(kAllLanes, peak, 2));
+    const float old = reference_;
+    if (peak > old + margin()) reference_ = peak;
+    return fast_exp2(old - reference_);
   }
 
   [[nodiscard]] __device__ bool has_rope() const { return Queries::has_rope(side_); }

@@ -121,14 +121,17 @@ class KeyLoader {
     finish_copy(stage, tile);
   }
 
-  // The same in two halves. For a native cache the second has no branch, so it can hide among
-  // products.
+  // The same in two halves. Where every warp of two teams loads, the copies of a native cache are
+  // all in the second, which has no branch and can hide among products. Otherwise the ring is
+  // short, and they must start at once.
   __device__ void start_copy(int stage, int tile) const {
-    if (is_two_passes()) copy_pass(stage, tile, 1);
+    if (!is_two_passes()) return;
+    copy_pass(stage, tile, 0, true);
+    copy_pass(stage, tile, 1, true);
   }
 
   __device__ void finish_copy(int stage, int tile) const {
-    copy_pass(stage, tile, 0);
+    copy_pass(stage, tile, 0, !is_two_passes());
     const unsigned own_row = thread_lane() - first_lane(tile);
     if (is_v4() && tile < tiles_ && own_row < warp_rows_) {
       copy_async_narrow<kExponentGroup>(
@@ -211,13 +214,14 @@ class KeyLoader {
     return stages_.lookups.presence[index % sizeof(Lookups::presence)];
   }
 
-  __device__ void copy_pass(int stage, int tile, int pass) const {
+  __device__ void copy_pass(int stage, int tile, int pass, bool is_wanted) const {
+    is_wanted &= tile < tiles_;
     const int own = pass * kPassRows + thread_lane() / kRowThreads;
     const std::byte* source = pointer_of_lane(own_.row, first_lane(tile) + own);
     if constexpr (!kIsFp8) {
-      stages_.tile(stage).copy_row_if(tile < tiles_, first_row_ + own,
+      stages_.tile(stage).copy_row_if(is_wanted, first_row_ + own,
                                       reinterpret_cast<const Chunk*>(source));
-    } else if (tile < tiles_) {
+    } else if (is_wanted) {
       copy_fp8_row(first_row_ + own, source);
     }
   }
