@@ -128,6 +128,9 @@ struct RunningSoftmax {
   // The caller holds it apart, so that nothing else goes to local memory with it.
   using OwnStash = Stash<kColumns / 2, 2, kKeys>;
   using Range = WeightRange<Element, false>;
+  // How far a maximum may pass the reference, so that few steps rescale. float16 has no range to
+  // spare.
+  static constexpr float kMargin = Range::kIsNarrow ? 0 : WeightRange<Element, true>::kLimit;
 
   Product<Element, kColumns> output;
   float largest[2] = {kLowestMaximum, kLowestMaximum};  // The references of WeightRange.
@@ -143,7 +146,8 @@ struct RunningSoftmax {
       scores.for_each(half, [&](float score) { peak = fmaxf(peak, score); });
       peak = fmaxf(peak, __shfl_xor_sync(kAllLanes, peak, 1));
       peak = fmaxf(peak, __shfl_xor_sync(kAllLanes, peak, 2));
-      peak = fmaxf(__fmul_rn(peak, scale) - Range::kBias, largest[half]);
+      peak = __fmul_rn(peak, scale) - Range::kBias;
+      peak = peak > largest[half] + kMargin ? peak : largest[half];
       decay[half] = fast_exp2(largest[half] - peak);
       largest[half] = peak;
       float added = 0;
@@ -154,9 +158,12 @@ struct RunningSoftmax {
       mass[half] = fmaf(mass[half], decay[half], added);
     }
     if (__any_sync(kAllLanes, decay[0] != 1 || decay[1] != 1) || stash.is_due(steps)) {
-      stash.fold(steps, false, each_sum());
-      multiply_output(0, stash.rescale(steps, 0, decay[0]));
-      multiply_output(1, stash.rescale(steps, 1, decay[1]));
+      if (steps >= kStashKeys / kKeys) {
+        stash.fold(steps, false, each_sum());
+        for (int half = 0; half < 2; ++half) decay[half] = stash.rescale(steps, half, decay[half]);
+      }
+      multiply_output(0, decay[0]);
+      multiply_output(1, decay[1]);
     }
   }
 
