@@ -69,7 +69,6 @@ class DecodeWarp {
       for (int step = 0; step < kSteps; ++step) {
         const int index = key / kSquare * kSteps + step;
         if (index + kLoadsAhead < kLoads) load(index + kLoadsAhead);
-        if (index == kSteps / 2) aside();
         if (step < Queries::kLatentSteps || has_rope()) {
 #pragma unroll
           for (int square = 0; square < kTeamSquares; ++square) {
@@ -83,6 +82,7 @@ class DecodeWarp {
       }
       share_out(sums, key, own);
     }
+    aside();
     return own;
   }
 
