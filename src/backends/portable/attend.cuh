@@ -136,9 +136,8 @@ struct RunningSoftmax {
   float largest[2] = {kLowestMaximum, kLowestMaximum};  // The references of WeightRange.
   float mass[2] = {};                                   // This lane's share.
 
-  // Turns scores into weights in place. `scale` includes the change to base 2, and `steps` counts
-  // the earlier calls.
-  __device__ void weigh(Product<Element, kKeys>& scores, float scale, int steps, OwnStash& stash) {
+  // Turns scores into weights in place. `scale` includes the change to base 2.
+  __device__ void weigh(Product<Element, kKeys>& scores, float scale) {
     float decay[2];
 #pragma unroll
     for (int half = 0; half < 2; ++half) {
@@ -157,18 +156,20 @@ struct RunningSoftmax {
       });
       mass[half] = fmaf(mass[half], decay[half], added);
     }
-    if (__any_sync(kAllLanes, decay[0] != 1 || decay[1] != 1) || stash.is_due(steps)) {
-      if (steps >= kStashKeys / kKeys) {
-        stash.fold(steps, false, each_sum());
-        for (int half = 0; half < 2; ++half) decay[half] = stash.rescale(steps, half, decay[half]);
-      }
+    if (__any_sync(kAllLanes, decay[0] != 1 || decay[1] != 1)) {
       multiply_output(0, decay[0]);
       multiply_output(1, decay[1]);
     }
   }
 
-  // Call before finish(), with the number of calls to weigh().
-  __device__ void complete(int steps, OwnStash& stash) { stash.fold(steps, true, each_sum()); }
+  // Where there is more than one run of keys, call this after each.
+  __device__ void end_run(bool is_first, bool is_last, OwnStash& stash) {
+    stash.end_run(is_first, is_last, largest, [this](auto visit) {
+#pragma unroll
+      for (int chunk = 0; chunk < output.kChunks; ++chunk)
+        visit_sums(output.sums[chunk], visit, 4 * chunk);
+    });
+  }
 
   // Divides a row's output by its mass, and returns its LSE.
   __device__ float finish(int half) {
@@ -181,14 +182,6 @@ struct RunningSoftmax {
   }
 
  private:
-  __device__ auto each_sum() {
-    return [this](auto visit) {
-#pragma unroll
-      for (int chunk = 0; chunk < output.kChunks; ++chunk)
-        visit_sums(output.sums[chunk], visit, 4 * chunk);
-    };
-  }
-
   __device__ void multiply_output(int half, float factor) {
     output.for_each(half, [=](float& value) { value *= factor; });
   }

@@ -54,7 +54,6 @@ class PrefillBlock {
   using ValueTile = Tile<kPrefillKeys, kValue>;
   using Scores = Product<Element, kPrefillKeys>;
   using Rows = RunningSoftmax<Element, kValue, kPrefillKeys>;
-  using Stashes = typename Rows::OwnStash[kGroups];
 
  public:
   static constexpr int kSharedBytes = QueryTile::kBytes + KeyTile::kBytes + ValueTile::kBytes;
@@ -83,28 +82,43 @@ class PrefillBlock {
       copy_rows<kRows, 0, kDepth>(queries_, params_.q, work_.first_token, work_.head, work_.tokens);
       copy_keys(begin, end);
     }
-    Stashes stashes;
-    int steps = 0;
+    // The stash stays out of the inner loop, which has no registers to spare for it.
+    typename Rows::OwnStash stashes[kGroups];
+    int key = begin;
 #pragma unroll 1
-    for (int key = begin; key < end; key += kPrefillKeys) {
-      finish_copies();
-      copy_rows<kPrefillKeys, 0, kValue>(values_, params_.v, work_.first_key + key, work_.head,
-                                         end - key);
-      Scores scores[kGroups];
-      if (key < warp_end) score(scores);
-      finish_copies();
-      if (key + kPrefillKeys < end) copy_keys(key + kPrefillKeys, end);
-      if (key < warp_end) {
-        if (key + kPrefillKeys > visible_keys(warp_row_)) mask(scores, key);
-        accumulate(scores, steps++, stashes);
+    while (key < end) {
+#pragma unroll 1
+      do {
+        attend_tile(key, end, key < warp_end);
+        key += kPrefillKeys;
+      } while (key < end && key % kStashKeys != 0);
+      const bool is_first = (key - 1) / kStashKeys == begin / kStashKeys;
+      const bool is_last = key >= end;
+      if (is_first && is_last) break;
+#pragma unroll
+      for (int group = 0; group < kGroups; ++group) {
+        rows_[group].end_run(is_first, is_last, stashes[group]);
       }
     }
-#pragma unroll
-    for (int group = 0; group < kGroups; ++group) rows_[group].complete(steps, stashes[group]);
     write_rows();
   }
 
  private:
+  // A warp whose rows see none of the tile's keys still takes part in the copies.
+  __device__ void attend_tile(int key, int end, bool sees_keys) {
+    finish_copies();
+    copy_rows<kPrefillKeys, 0, kValue>(values_, params_.v, work_.first_key + key, work_.head,
+                                       end - key);
+    Scores scores[kGroups];
+    if (sees_keys) score(scores);
+    finish_copies();
+    if (key + kPrefillKeys < end) copy_keys(key + kPrefillKeys, end);
+    if (sees_keys) {
+      if (key + kPrefillKeys > visible_keys(warp_row_)) mask(scores, key);
+      accumulate(scores);
+    }
+  }
+
   [[nodiscard]] __device__ int visible_keys(int row) const {
     const int later_rows = work_.end_token - work_.first_token - 1 - row;
     return max(work_.keys - (params_.causal ? max(later_rows, 0) : 0), 0);
@@ -159,11 +173,9 @@ class PrefillBlock {
     }
   }
 
-  __device__ void accumulate(Scores (&scores)[kGroups], int steps, Stashes& stashes) {
+  __device__ void accumulate(Scores (&scores)[kGroups]) {
 #pragma unroll
-    for (int group = 0; group < kGroups; ++group) {
-      rows_[group].weigh(scores[group], params_.scale, steps, stashes[group]);
-    }
+    for (int group = 0; group < kGroups; ++group) rows_[group].weigh(scores[group], params_.scale);
     const auto values = values_.values();
 #pragma unroll
     for (int key = 0; key < kPrefillKeys; key += kSquare) {

@@ -69,16 +69,20 @@ def verify_in_one_piece(decoder, fields, keys, **dominant):
     assert_within_the_bound(case, exact)
 
 
-def verify_prefill_in_one_piece(prefiller, fields, keys, **dominant):
-    attention = prefiller.attention(heads=1, max_context=MILLION, batch_invariant=True, **fields)
-    config = attention.config
-    case = PrefillCase(attention, [prefiller.size(70, 2)], [keys], logit_deviation=LOGIT_DEVIATION)
+def verify_prefill(case, **dominant):
+    config = case.config
     case.v += VALUE_MEAN
     if dominant:
         make_dominant(config, case.q[..., config.nope_dim :], case.k_rope, case.v, **dominant)
     case.run()
-    attention.check()
+    case.attention.check()
     assert_within_the_bound(case, case.exact())
+
+
+def verify_prefill_in_one_piece(prefiller, fields, keys, **dominant):
+    attention = prefiller.attention(heads=1, max_context=MILLION, batch_invariant=True, **fields)
+    case = PrefillCase(attention, [prefiller.size(70, 2)], [keys], logit_deviation=LOGIT_DEVIATION)
+    verify_prefill(case, **dominant)
 
 
 def sized(target, dominant):
@@ -94,6 +98,23 @@ def test_a_million_keys_in_one_piece(decoder, cache_format):
 @pytest.mark.parametrize("sizes", HEAD_SIZES)
 def test_a_million_keys_in_one_piece_of_prefill(prefiller, sizes):
     verify_prefill_in_one_piece(prefiller, HEAD_SIZES[sizes], prefiller.size(MILLION, 1024))
+
+
+@pytest.mark.parametrize("excess", [0, 1, 40, 64])
+def test_prefill_that_ends_where_the_sums_are_set_aside(prefiller, excess):
+    """The causal mask hides the last `excess` keys from the first rows."""
+    verify_prefill_in_one_piece(prefiller, {}, prefiller.size(2**17, 128) + excess)
+
+
+@pytest.mark.parametrize("dtype", DTYPES, ids=str)
+@pytest.mark.parametrize("short_requests", [0, 99])
+def test_split_prefill_whose_pieces_set_their_sums_aside(prefiller, short_requests, dtype):
+    """The short requests leave room for few pieces, so each of the long one's is long too."""
+    keys = prefiller.size(5 * 2**17 + 200, 512)
+    attention = prefiller.attention(heads=1, dtype=dtype, max_context=MILLION, max_batch=100)
+    q_lens, kv_lens = [2] + [1] * short_requests, [keys] + [3] * short_requests
+    case = PrefillCase(attention, q_lens, kv_lens, logit_deviation=LOGIT_DEVIATION)
+    verify_prefill(case, place=0.7, logit=13, value=0.2)
 
 
 @pytest.mark.parametrize("dominant", DOMINANT_KEYS)

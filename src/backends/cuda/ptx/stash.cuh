@@ -55,12 +55,28 @@ class Stash {
     return is_due(steps) ? 0 : factor;
   }
 
+  // In place of the calls above, for a kernel that loops over whole runs. The sums are in units of
+  // 2^reference. After the last run they are complete, and after any other they are zero.
+  template <class Each>
+  __device__ void end_run(bool is_first, bool is_last, const float (&references)[kRows],
+                          Each each) {
+    // Between runs, a row's factor holds the reference of what was set aside.
+#pragma unroll
+    for (int row = 0; row < kRows; ++row) {
+      factor_of(row) = is_first ? 0 : fast_exp2(factor_of(row) - references[row]);
+    }
+    fold(is_first ? kPeriod : 2 * kPeriod, true, each);
+#pragma unroll
+    for (int row = 0; row < kRows; ++row) factor_of(row) = references[row];
+    each([&](int, int, float& sum) { sum = is_last ? sum : 0; });
+  }
+
  private:
   static constexpr unsigned kPeriod = kStashKeys / kStepKeys;
   static constexpr int kVectors = (kValues + kRows + 3) / 4;
   static_assert(kValues % 4 == 0 && kVectors * sizeof(float4) <= 1024);
 
-  // Since the sums were set aside.
+  // The product of a row's factors since its sums were set aside.
   __device__ float& factor_of(int row) {
     return reinterpret_cast<float*>(memory_ + unknown_zero())[kValues + row];
   }
