@@ -212,11 +212,7 @@ class Layer(nn.Module):
         linears = [self.q_proj if self._model.q_lora_rank is None else self.q_a_proj]
         if parts.cache_source(self._model, self._index) == self._index:
             linears.append(self.kv_a_proj_with_mqa)
-        if self._can_fuse(hidden, *linears):
-            weights, biases = [each.weight for each in linears], [each.bias for each in linears]
-            outs = project(hidden, weights, biases)
-        else:
-            outs = [linear(hidden) for linear in linears]
+        outs = self._project(hidden, *linears)
         return outs[0], outs[1] if len(outs) > 1 else None
 
     def _expand_query(self, compressed: Tensor) -> tuple[Tensor, Tensor | None]:
@@ -230,13 +226,13 @@ class Layer(nn.Module):
                     (q,) = project(compressed, [linear.weight], [linear.bias], norm.weight, epsilon)
                     return q, None
             latent = norm(compressed)
-        return self._linear(linear, latent), latent
+        return self._project(latent, linear)[0], latent
 
-    def _linear(self, linear: Any, rows: Tensor) -> Tensor:
-        if self._can_fuse(rows, linear):
-            return project(rows, [linear.weight], [linear.bias])[0]
-        out: Tensor = linear(rows)
-        return out
+    def _project(self, rows: Tensor, *linears: Any) -> list[Tensor]:
+        if self._can_fuse(rows, *linears):
+            weights, biases = [each.weight for each in linears], [each.bias for each in linears]
+            return project(rows, weights, biases)
+        return [linear(rows) for linear in linears]
 
     def _project_query(
         self, hidden: Tensor, compressed: Tensor
@@ -311,7 +307,7 @@ class Layer(nn.Module):
         out: Tensor
         # The ranks' sum must hold the bias once.
         if self.rank == 0:
-            out = self._linear(self.o_proj, attended)
+            (out,) = self._project(attended, self.o_proj)
         elif self._can_fuse(attended, self.o_proj):
             (out,) = project(attended, [self.o_proj.weight], [None])
         elif is_plain_linear(self.o_proj):
