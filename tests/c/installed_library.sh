@@ -15,6 +15,8 @@ export PKG_CONFIG_PATH="$work/prefix/$libdir/pkgconfig"
 exported=$(nm --dynamic --defined-only --format=just-symbols "prefix/$libdir/liblatentia.so" | sort)
 declared=$(grep -o 'latentia_[a-z_]*(' prefix/include/latentia/latentia.h | tr -d '(' | sort -u)
 [ "$exported" = "$declared" ]
+soname=$(objdump -p "prefix/$libdir/liblatentia.so" | awk '$1 == "SONAME" { print $2 }')
+[ "$soname" = "liblatentia.so.$(pkg-config --modversion latentia | cut -d . -f 1,2)" ]
 
 cc -std=c99 -pedantic -Wall -Wextra -Werror "$@" -c "$example" -o example.o $(pkg-config --cflags latentia)
 cc "$@" example.o -o shared $(pkg-config --libs latentia)
