@@ -17,6 +17,7 @@ MODULES = (
     "latentia",
     "latentia.integrations.distributed",
     "latentia.integrations.flash_mla",
+    "latentia.integrations.sglang",
     "latentia.integrations.transformers",
     "latentia.integrations.vllm",
 )

@@ -1,9 +1,8 @@
-"""What release 0.1.0 stored opens whole. record.py wrote the folder 0.1.0."""
+"""What a release stored opens whole."""
 
 import dataclasses
 import json
 import pickle
-from pathlib import Path
 
 import pytest
 import torch
@@ -13,13 +12,12 @@ from latentia._tools.cli import main
 
 from . import surface
 
-FOLDER = Path(__file__).parent / "0.1.0"
 FORMATS = ("native", "fp8", "fp8_block")
 
 
-def test_a_tuning_table_decides_the_choice(monkeypatch):
-    table = json.loads((FOLDER / "tuning.json").read_text())
-    monkeypatch.setenv("LATENTIA_TUNING_TABLE", str(FOLDER / "tuning.json"))
+def test_a_tuning_table_decides_the_choice(release, monkeypatch):
+    table = json.loads((release / "tuning.json").read_text())
+    monkeypatch.setenv("LATENTIA_TUNING_TABLE", str(release / "tuning.json"))
     config = lt.Model.from_config(surface.TINY_MODEL).config(dtype=torch.float32)
     reports = lt.explain(config, "cpu", requests=4)
     for measured in table["measurements"]:
@@ -43,8 +41,8 @@ def assert_holds(new, old, where="run"):
         assert new == (pytest.approx(old) if isinstance(old, float) else old), where
 
 
-def test_a_benchmark_result_loses_nothing_and_can_be_compared():
-    path = FOLDER / "bench.json"
+def test_a_benchmark_result_loses_nothing_and_can_be_compared(release):
+    path = release / "bench.json"
     stored = json.loads(path.read_text())
     assert_holds(surface.run_json(main, "bench", "--load", path), stored)
     changes = surface.run_json(main, "bench", "--load", path, "--compare", path)["changes"]
@@ -52,8 +50,8 @@ def test_a_benchmark_result_loses_nothing_and_can_be_compared():
 
 
 @pytest.mark.parametrize("cache_format", FORMATS)
-def test_a_cache_is_read_as_it_was(cache_format, device):
-    stored = torch.load(FOLDER / "caches.pt", map_location=device)
+def test_a_cache_is_read_as_it_was(release, cache_format, device):
+    stored = torch.load(release / "caches.pt", map_location=device)
     cache, expected, expected_lse = stored[cache_format]
     out, lse = surface.read_cache(cache_format, cache, stored["query"])
     assert (out.float() - expected.float()).norm() <= 0.005 * expected.float().norm()
@@ -61,14 +59,14 @@ def test_a_cache_is_read_as_it_was(cache_format, device):
 
 
 @pytest.mark.parametrize("cache_format", FORMATS)
-def test_a_cache_is_written_as_it_was(cache_format):
-    stored = torch.load(FOLDER / "caches.pt")
+def test_a_cache_is_written_as_it_was(release, cache_format):
+    stored = torch.load(release / "caches.pt")
     written = surface.write_cache(cache_format, stored["rows"])
     assert torch.equal(written.view(torch.uint8), stored[cache_format][0].view(torch.uint8))
 
 
-def test_pickles_load_and_can_be_used():
-    loaded = pickle.loads((FOLDER / "values.pickle").read_bytes())
+def test_pickles_load_and_can_be_used(release):
+    loaded = pickle.loads((release / "values.pickle").read_bytes())
     for old, new in zip(loaded, surface.values(), strict=True):
         assert type(old) is type(new)
         if isinstance(new, Exception):

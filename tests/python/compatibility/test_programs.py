@@ -1,7 +1,6 @@
-"""A program written against release 0.1.0 keeps working. record.py wrote the folder 0.1.0."""
+"""A program written against a release keeps working."""
 
 import json
-from pathlib import Path
 
 import pytest
 
@@ -10,8 +9,12 @@ from latentia._tools.cli import main
 
 from . import surface
 
-RELEASED = json.loads((Path(__file__).parent / "0.1.0" / "surface.json").read_text())
 BY_PLACE = ("POSITIONAL_ONLY", "POSITIONAL_OR_KEYWORD", "VAR_POSITIONAL")
+
+
+@pytest.fixture
+def released(release):
+    return json.loads((release / "surface.json").read_text())
 
 
 def broken_calls(old, new):
@@ -49,12 +52,12 @@ def test_a_changed_signature_is_noticed(function, problems):
     assert list(broken_calls(old, surface.parameters(function))) == problems
 
 
-def test_python_names_and_signatures():
+def test_python_names_and_signatures(released):
     names = surface.python_names()
-    assert set(RELEASED["python"]) - set(names) == set()
+    assert set(released["python"]) - set(names) == set()
     problems = [
         f"{name}: {problem}"
-        for name, old in RELEASED["python"].items()
+        for name, old in released["python"].items()
         if old is not None
         for problem in broken_calls(old, names[name] or [])
     ]
@@ -71,24 +74,24 @@ def test_the_page_pools_keywords():
     assert pool.allocate(count=1, prefix=[9]) == (pages, 1)
 
 
-def test_attributes_weights_and_presets():
+def test_attributes_weights_and_presets(released):
     current = surface.attributes()
-    for owner, names in RELEASED["attributes"].items():
+    for owner, names in released["attributes"].items():
         assert set(names) - set(current[owner]) == set(), owner
 
 
-def test_flags():
+def test_flags(released):
     current = surface.flags(main)
-    for name, old in RELEASED["flags"].items():
+    for name, old in released["flags"].items():
         new = current[name]
         assert new["count"] == old["count"] or (old["count"], new["count"]) == (None, "?"), name
         assert not new["choices"] or set(new["choices"]) >= set(old["choices"]) != set(), name
     required = {name for name, flag in current.items() if flag["required"]}
-    assert required <= {name for name, flag in RELEASED["flags"].items() if flag["required"]}
+    assert required <= {name for name, flag in released["flags"].items() if flag["required"]}
 
 
-def test_json_fields(tmp_path):
-    assert set(RELEASED["json"]) - set(surface.json_fields(main, tmp_path)) == set()
+def test_json_fields(released, tmp_path):
+    assert set(released["json"]) - set(surface.json_fields(main, tmp_path)) == set()
 
 
 @pytest.mark.parametrize(
