@@ -156,6 +156,7 @@ class PagedLoader : Producer<Shared> {
     Barrier& filled = shared_.notes.ring.filled[keys_.slot];
     const KeyTile tile = shared_.key_tile(keys_.slot);
     int boxes = 0;
+    unsigned copied_groups = 0;
 #pragma unroll 1
     for (int group = 0; group < kWarpGroups; ++group) {
       const int last_lane = (group + 1) * kGroupRows - 1;
@@ -166,10 +167,13 @@ class PagedLoader : Producer<Shared> {
         ++boxes;
         load_rows(tile, group, place, filled);
       } else {
-        copy_group(tile, group, place);
+        copied_groups |= 1U << group;
       }
     }
-    if (boxes < kWarpGroups) filled.hold_for_copies();
+    if (copied_groups != 0) {
+      copy_groups(tile, copied_groups, place, present);
+      filled.hold_for_copies();
+    }
     __syncwarp();
     if (elect_one()) {
       shared_.notes.present[keys_.slot][0].of_warp[warp_] = present;
@@ -212,13 +216,19 @@ class PagedLoader : Producer<Shared> {
     }
   }
 
-  __device__ void copy_group(KeyTile tile, int group, KeyPlace places) const {
+  // Each lane finds its own key's row once, which leaves the loop little to do between copies.
+  __device__ void copy_groups(KeyTile tile, unsigned groups, KeyPlace place,
+                              unsigned present) const {
+    static_assert(kWarpGroups == 2);
+    const auto own_row = reinterpret_cast<std::uintptr_t>(params_.work.keys.key_row(place));
+    const CachePolicy keeping = policy(1);
+    const int end = groups & 2 ? kWarpKeys : kGroupRows;
 #pragma unroll 1
-    for (int base = 0; base < kGroupRows; base += kCopyRows) {
-      const int key = group * kGroupRows + base + lane_copy_row();
-      const KeyPlace place = place_of(places, key);
-      tile.load_key(warp_ * kWarpKeys + key, params_.work.keys.key_row(place),
-                    params_.decode.products.rope_dim, place.page >= 0, policy(1));
+    for (int base = groups & 1 ? 0 : kGroupRows; base < end; base += kCopyRows) {
+      const int key = base + lane_copy_row();
+      const auto* row = reinterpret_cast<const std::byte*>(__shfl_sync(kAllLanes, own_row, key));
+      tile.load_key(warp_ * kWarpKeys + key, row, params_.decode.products.rope_dim,
+                    (present >> key & 1) != 0, keeping);
     }
   }
 

@@ -37,6 +37,9 @@ struct TileNotes {
   RingBarriers<kSlots> ring;
 
   __device__ static int next(unsigned piece) { return (piece + 1) % kPieces; }
+  __device__ const Piece* after(const Piece* piece) const {
+    return piece + 1 == pieces + kPieces ? pieces : piece + 1;
+  }
 
   // For a whole warp. Every block of the cluster may write the slot next.
   __device__ void release(int slot, int cluster_blocks, int arrivals = 1) {

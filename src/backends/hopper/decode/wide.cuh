@@ -151,9 +151,10 @@ struct WideDecode {
 
     __device__ void run(SumStash& stash) {
       Cursor at;
-      for (int record = 0;; record = shared_.notes.next(record)) {
+      // An index would take one more register, and spill.
+      for (const Piece* record = shared_.notes.pieces;; record = shared_.notes.after(record)) {
         shared_.notes.ring.wait_until_full(at);
-        const Piece& piece = shared_.notes.pieces[record];
+        const Piece& piece = *record;
         start(at.slot);
         at.advance();
 
@@ -316,19 +317,28 @@ struct WideDecode {
       return {sums[0], sums[1]};
     }
 
+    // Writes the weights against the old references, and says whether they can stay. The fold is
+    // here so that a piece's first tile, which skips all this, has no further code to jump over.
+    __device__ bool try_old_references(const float (&scores)[kPanelValues], int slot, int tile,
+                                       bool restarts, float2& totals, SumStash& stash) {
+      totals = write_weights(scores, slot);
+      const bool is_suspect =
+          __any_sync(kAllLanes, fmaxf(totals.x, totals.y) > Range::kSuspectWeight);
+      if (!is_suspect && !restarts && !stash.is_due(tile)) return true;
+      stash.fold(tile, false, each_sum());
+      return false;
+    }
+
     __device__ void share_weights(const float (&scores)[kPanelValues], int slot, int tile,
                                   SumStash& stash) {
       // No warp may overwrite the rotary keys before all have scored them.
       if (!kRopeInValue) sync_threads(kScorer, kWarpgroupThreads);
       float2 factors{1, 1};
-      float2 totals{kInfinity, kInfinity};
-      if (tile > 0) totals = write_weights(scores, slot);
+      float2 totals{};
       const bool restarts = Range::restarts_after(tile * kTileKeys);
-      if (__any_sync(kAllLanes, fmaxf(totals.x, totals.y) > Range::kSuspectWeight) || restarts ||
-          stash.is_due(tile)) {
+      if (tile == 0 || !try_old_references(scores, slot, tile, restarts, totals, stash)) {
         factors = {move_reference(scores, 0, restarts), move_reference(scores, 1, restarts)};
         totals = write_weights(scores, slot);
-        stash.fold(tile, false, each_sum());
         this->scale(sums_, {stash.rescale(tile, 0, factors.x), stash.rescale(tile, 1, factors.y)});
       }
       totals_[0] += totals.x;
@@ -446,8 +456,8 @@ struct WideDecode {
     }
 
     __device__ void finish(const Piece& piece, int slot) {
-      sync_threads(kSummer, kWarpgroupThreads);  // Every warp has read the values.
       scale_sums(shared_.normalisers[slot][this->quad()]);
+      sync_threads(kSummer, kWarpgroupThreads);  // Every warp has read the values.
       this->store_panels(low_sums_, shared_.key_tile(slot), 0);
       if constexpr (kHighPanels > 0)
         this->store_panels(high_sums_, shared_.key_tile(slot), kLowPanels);
