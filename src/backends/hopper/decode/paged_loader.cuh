@@ -220,13 +220,13 @@ class PagedLoader : Producer<Shared> {
   __device__ void copy_groups(KeyTile tile, unsigned groups, KeyPlace place,
                               unsigned present) const {
     static_assert(kWarpGroups == 2);
-    const auto own_row = reinterpret_cast<std::uintptr_t>(params_.work.keys.key_row(place));
+    const std::byte* own_row = params_.work.keys.key_row(place);
     const CachePolicy keeping = policy(1);
     const int end = groups & 2 ? kWarpKeys : kGroupRows;
 #pragma unroll 1
     for (int base = groups & 1 ? 0 : kGroupRows; base < end; base += kCopyRows) {
       const int key = base + lane_copy_row();
-      const auto* row = reinterpret_cast<const std::byte*>(__shfl_sync(kAllLanes, own_row, key));
+      const std::byte* row = pointer_of_lane(own_row, key);
       tile.load_key(warp_ * kWarpKeys + key, row, params_.decode.products.rope_dim,
                     (present >> key & 1) != 0, keeping);
     }
