@@ -65,6 +65,7 @@ class Stash {
     for (int row = 0; row < kRows; ++row) {
       factor_of(row) = is_first ? 0 : fast_exp2(factor_of(row) - references[row]);
     }
+    // Of the steps, fold() needs to know only whether they make up the first run or a later one.
     fold(is_first ? kPeriod : 2 * kPeriod, true, each);
 #pragma unroll
     for (int row = 0; row < kRows; ++row) factor_of(row) = references[row];
