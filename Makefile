@@ -52,10 +52,12 @@ test-engine-%: build/engine-%.txt
 
 # The small GPU tests under compute-sanitizer, which checks only our kernels. PyTorch's allocator is
 # turned off because it would hide an access that strays from one tensor into another.
+# Host backtraces are off because with them no test's tensors are freed, and the GPU fills up.
 memcheck: install $(VENV)/.group-test
 	@test -n "$(CHIPS)" || { echo "make memcheck needs a GPU" >&2; exit 1; }
 	PYTORCH_NO_CUDA_MEMORY_CACHING=1 compute-sanitizer --tool memcheck --error-exitcode 1 \
-	  --kernel-name kns=latentia $(VENV)/bin/python -m pytest -m "memcheck and gpu" $(ARGS)
+	  --show-backtrace device --kernel-name kns=latentia \
+	  $(VENV)/bin/python -m pytest -m "memcheck and gpu" $(ARGS)
 
 # Compiles the library and links the example with the oldest nvcc, which micromamba installs.
 test-oldest-nvcc: tools $(oldest_toolkit)/bin/nvcc
