@@ -37,7 +37,6 @@ struct TileNotes {
   RingBarriers<kSlots> ring;
 
   __device__ static int next(unsigned piece) { return (piece + 1) % kPieces; }
-  // The same by pointer. The wide kernel spills a register if its scorer keeps an index.
   __device__ const Piece* after(const Piece* piece) const {
     return piece + 1 == pieces + kPieces ? pieces : piece + 1;
   }
